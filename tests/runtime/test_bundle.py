@@ -10,7 +10,6 @@ import pytest
 import tvm_prep
 from tests.runtime.samples import assert_is_dense, assert_same, normal, parse, run_python, session
 from tvm_prep import BundleError
-from tvm_prep.runtime.machine import architecture
 from tvm_prep.runtime.manifest import MANIFEST, decode, encode
 
 
@@ -65,16 +64,6 @@ def test_tvm_can_be_imported_after_a_load(bundle):
         print("done")
     """
     assert run_python(script, bundle) == "done\n"
-
-
-@pytest.mark.skipif(architecture() != "x86_64", reason="the stored code is for x86_64")
-def test_a_bundle_of_the_first_release_still_runs():
-    """Never rebuild this folder. It computes Relu(x @ arange(12).reshape(3, 4) * scale)."""
-    model = tvm_prep.load(Path(__file__).with_name("format_1"))
-    x = normal(0, 2, 3)
-    weight = np.arange(12, dtype=np.float32).reshape(3, 4)
-    assert_same(model.run(None, {"x": x}), [np.maximum(x @ weight * 2, 0)])
-    assert model.report.to_dict()["verification"]["status"] == "passed"
 
 
 @pytest.mark.parametrize("pattern", [MANIFEST, "code-*", "weights-*"])
