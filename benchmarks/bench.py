@@ -19,7 +19,7 @@ from benchmarks import results as reporting
 from benchmarks.engines import SAMPLE_SEED, UNSEEN_SEED, detection_error, relative_error
 from benchmarks.models import BLANK, DYNAMIC_MODELS, MODELS, STATIC_MODELS, UnavailableError
 from benchmarks.results import WRAPPER, Result
-from tvm_prep.timing.comparison import OURS, RUNTIME, started, time_in_turns
+from tvm_prep.cli.timing.comparison import ONNX_RUNTIME, OURS, started, time_in_turns
 
 
 def measure(name: str, thread_counts: list[int], rounds: int, seconds: float) -> Iterator[Result]:
@@ -43,7 +43,7 @@ def measure(name: str, thread_counts: list[int], rounds: int, seconds: float) ->
                 timings = time_in_turns(list(engines.values()), rounds, seconds)
                 errors = []
                 for unseen in map(model.inputs, (UNSEEN_SEED, UNSEEN_SEED + 1, *[BLANK] * detects)):
-                    expected = engines[RUNTIME].run(unseen)
+                    expected = engines[ONNX_RUNTIME].run(unseen)
                     errors += [
                         error_of(engines[ours].run(unseen), expected) for ours in (OURS, *more)
                     ]

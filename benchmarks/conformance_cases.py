@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 import tvm_prep
-from tvm_prep.sessions import reference_session, runtime_session
+from tvm_prep.runtime.host_engines import onnxruntime_session, reference_session
 
 # Operands that say what an operator does, by their names in the standard. All others are data.
 CONTROLS = frozenset(
@@ -124,7 +124,10 @@ def difference(test: NodeTest, actual, expected, cancellation: bool = False) -> 
 
 def reference_answers(test: NodeTest, feeds: dict[str, np.ndarray]):
     """From each host engine that gets the test's own data right."""
-    for load in (reference_session, lambda m: runtime_session(m.SerializeToString(), threads=1)):
+    for load in (
+        reference_session,
+        lambda m: onnxruntime_session(m.SerializeToString(), threads=1),
+    ):
         try:
             session = load(test.model)
             if not difference(test, session.run(None, test.feeds), test.expected, True):

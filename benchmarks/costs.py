@@ -17,10 +17,10 @@ from tvm.relax.frontend.onnx import from_onnx
 
 import tvm_prep
 from benchmarks.models import STATIC_MODELS, Model
+from tvm_prep.cli.timing.comparison import time_in_turns
+from tvm_prep.cli.timing.engine import Engine
 from tvm_prep.cpu.target import Machine, resolve_target
-from tvm_prep.model.quiet import quiet
-from tvm_prep.timing.comparison import time_in_turns
-from tvm_prep.timing.engine import Engine
+from tvm_prep.graph.quiet import quiet
 
 BATCH = 10
 LIMITS = {"Compile / stock TVM": 1.5, "Batch of 10 / 10 of 1": 1.1, "x86-64-v3 / AVX-512": 2.2}
@@ -64,7 +64,7 @@ def measure(model: Model, folder: Path) -> list[float | None]:
             compiled.save(folder / name)
             engines.append(
                 stack.enter_context(
-                    Engine(name, "tvm_prep.timing.runners:bundle", folder / name, 1, folder)
+                    Engine(name, "tvm_prep.cli.timing.runners:bundle", folder / name, 1, folder)
                 )
             )
             engines[-1].run(feeds)

@@ -16,7 +16,7 @@ import tvm_prep
 from benchmarks.engines import SAMPLE_SEED, UNSEEN_SEED, relative_error, vm_runner
 from benchmarks.models import STATIC_MODELS, UnavailableError
 from benchmarks.results import MAX_ERROR
-from tvm_prep.timing.comparison import OURS, RUNTIME, started, time_in_turns
+from tvm_prep.cli.timing.comparison import ONNX_RUNTIME, OURS, started, time_in_turns
 
 MODEL = STATIC_MODELS["minilm"]
 
@@ -51,7 +51,7 @@ def main() -> int:
         compiled.save(bundle := Path(folder, "bundle"))
         feeds = MODEL.inputs(UNSEEN_SEED)
         with started(bundle, path, feeds, threads=1) as engines:
-            pair = engines[OURS], engines[RUNTIME]
+            pair = engines[OURS], engines[ONNX_RUNTIME]
             error = relative_error(*(engine.run(feeds) for engine in pair))
             ours, onnxruntime = (timing.median for timing in time_in_turns(pair, 5, 0.25).values())
     for title, taken in (("Stock TVM", stock), ("ONNX Runtime", onnxruntime), ("tvm_prep", ours)):

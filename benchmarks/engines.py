@@ -6,12 +6,12 @@ import numpy as np
 
 import tvm_prep
 from benchmarks.models import MODELS, Feeds, Model
-from tvm_prep.timing.runners import Runner
+from tvm_prep.cli.timing.runners import TimedRunner
 
 SAMPLE_SEED, UNSEEN_SEED = 0, 1
 
 
-def onnxruntime_runner(path: Path, threads: int = 1, optimized: bool = True) -> Runner:
+def onnxruntime_runner(path: Path, threads: int = 1, optimized: bool = True) -> TimedRunner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -23,11 +23,11 @@ def onnxruntime_runner(path: Path, threads: int = 1, optimized: bool = True) -> 
     return lambda feeds: session.run(None, feeds)
 
 
-def named_wrapper(name: Path, _threads: int) -> Runner:
+def named_wrapper(name: Path, _threads: int) -> TimedRunner:
     return wrapper_runner(MODELS[str(name)])
 
 
-def wrapper_runner(model: Model) -> Runner:
+def wrapper_runner(model: Model) -> TimedRunner:
     """What an existing TVM script gets from `from_onnx` and `cpu_pipeline`."""
     import onnx
     import tvm
@@ -40,7 +40,7 @@ def wrapper_runner(model: Model) -> Runner:
     return vm_runner(executable, names)
 
 
-def vm_runner(executable: object, names: list[str]) -> Runner:
+def vm_runner(executable: object, names: list[str]) -> TimedRunner:
     import tvm
 
     main = tvm.relax.VirtualMachine(executable, tvm.cpu())["main"]

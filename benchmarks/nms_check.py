@@ -21,7 +21,7 @@ from benchmarks.engines import (
 from benchmarks.models import BLANK, MODELS
 from benchmarks.results import MAX_ERROR
 from tvm_prep.cpu.target import resolve_target
-from tvm_prep.model.graph import descendants
+from tvm_prep.graph.nodes import descendants
 
 DETECTORS = ("faster_rcnn", "ssdlite", "retinanet")
 

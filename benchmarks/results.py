@@ -11,8 +11,8 @@ from benchmarks.models import (
     QUANTISED_MODELS,
     STATIC_MODELS,
 )
-from tvm_prep.cpu.target import describe, resolve_target
-from tvm_prep.timing.comparison import OPENVINO, OURS, RUNTIME, Timing
+from tvm_prep.cli.timing.comparison import ONNX_RUNTIME, OPENVINO, OURS, Timing
+from tvm_prep.cpu.target import describe_target, resolve_target
 
 DOCS = Path(__file__).parent.parent / "docs"
 WRAPPER = "from_onnx and cpu_pipeline"
@@ -52,19 +52,19 @@ class Result:
 
     @property
     def ratio(self) -> float:
-        return self.over(RUNTIME, OPENVINO)
+        return self.over(ONNX_RUNTIME, OPENVINO)
 
     @property
     def memory_ratio(self) -> float:
-        return self.timings[OURS].peak_megabytes / self.timings[RUNTIME].peak_megabytes
+        return self.timings[OURS].peak_megabytes / self.timings[ONNX_RUNTIME].peak_megabytes
 
     def row(self) -> str:
-        times = (self.timings.get(engine) for engine in (OURS, RUNTIME, OPENVINO))
+        times = (self.timings.get(engine) for engine in (OURS, ONNX_RUNTIME, OPENVINO))
         cells = [
             MODELS[self.model].title,
             str(self.threads),
             *(f"{timing.median:.3g}" if timing else "" for timing in times),
-            f"{self.over(RUNTIME):.2f}",
+            f"{self.over(ONNX_RUNTIME):.2f}",
             f"{self.ratio:.2f}",
             f"{1 / self.over(WRAPPER):.2f}" if WRAPPER in self.timings else "",
             f"{self.memory_ratio:.2f}",
@@ -84,7 +84,7 @@ def _means(results: list[Result]) -> list[tuple[str, float, float, float]]:
         for threads in sorted({result.threads for result in results}):
             members = [r for r in results if r.model in models and r.threads == threads]
             if len(members) == len(models):
-                ratios = zip(*((r.ratio, r.over(RUNTIME)) for r in members), strict=True)
+                ratios = zip(*((r.ratio, r.over(ONNX_RUNTIME)) for r in members), strict=True)
                 title = f"{group} on {threads} thread{'s' * (threads > 1)}"
                 means.append((title, *map(statistics.geometric_mean, ratios), limit))
     return means
@@ -93,7 +93,7 @@ def _means(results: list[Result]) -> list[tuple[str, float, float, float]]:
 def cpu_name() -> str:
     text = Path("/proc/cpuinfo").read_text()
     name = text.partition("model name")[2].partition(":")[2].partition("\n")[0].strip()
-    return f"{name} ({describe(resolve_target('native'))['cpu']})".strip()
+    return f"{name} ({describe_target(resolve_target('native'))['cpu']})".strip()
 
 
 def summary(results: list[Result]) -> list[str]:
@@ -119,7 +119,9 @@ def missed_limits(results: list[Result]) -> list[str]:
             ),
         ]
         if result.model in MAX_RUNTIME_RATIO:
-            figures.append(("time / ORT", result.over(RUNTIME), MAX_RUNTIME_RATIO[result.model]))
+            figures.append(
+                ("time / ORT", result.over(ONNX_RUNTIME), MAX_RUNTIME_RATIO[result.model])
+            )
         if WRAPPER in result.timings:
             figures.append(("wrapper / bundle", 1 / result.over(WRAPPER), MAX_WRAPPER_RATIO))
         checks += [

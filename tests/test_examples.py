@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 from benchmarks.engines import onnxruntime_runner
 from benchmarks.models import minilm_tokenizer
 from tests.detector import SIZE, model_zoo_detector
+from tests.pipeline.test_real_models import fetched
 from tests.runtime.samples import CHECKOUT, dense, dense_feeds, session
-from tests.test_real_models import fetched
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,11 @@ from tvm_prep.errors import (
 
 if TYPE_CHECKING:
     from tvm_prep.batch.running import check_batch, run_batch
-    from tvm_prep.compilation import compile
     from tvm_prep.cpu.pipeline import cpu_pipeline
-    from tvm_prep.importer import from_onnx
-    from tvm_prep.preparation import prepare
-    from tvm_prep.runtime.bundle import load
+    from tvm_prep.pipeline.compile import compile
+    from tvm_prep.pipeline.from_onnx import from_onnx
+    from tvm_prep.pipeline.prepare import prepare
+    from tvm_prep.runtime.loading import load
 
 # ONNX Runtime reads this once, when it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -48,11 +48,11 @@ __all__ = [
 # Imported on first use, so that `load` needs no onnx and `prepare` needs no TVM.
 _HOMES = {
     "check_batch": "tvm_prep.batch.running",
-    "compile": "tvm_prep.compilation",
+    "compile": "tvm_prep.pipeline.compile",
     "cpu_pipeline": "tvm_prep.cpu.pipeline",
-    "from_onnx": "tvm_prep.importer",
-    "load": "tvm_prep.runtime.bundle",
-    "prepare": "tvm_prep.preparation",
+    "from_onnx": "tvm_prep.pipeline.from_onnx",
+    "load": "tvm_prep.runtime.loading",
+    "prepare": "tvm_prep.pipeline.prepare",
     "run_batch": "tvm_prep.batch.running",
 }
 

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from tvm_prep.compilation import compile
 from tvm_prep.errors import ConfigError, GuardError, InputError
 from tvm_prep.options import parse_options
+from tvm_prep.pipeline.compile import compile
 from tvm_prep.runtime.model import CompiledModel
 
 _MOST_KEPT = 16

@@ -51,11 +51,12 @@ def _shape(given: Any) -> tuple[Any, ...]:
     return tuple(_shape(d) if isinstance(d, list | tuple) else _dimension(d) for d in given)
 
 
-Shape = Annotated[tuple[Any, ...], BeforeValidator(_shape)]
-Size = Annotated[int, BeforeValidator(_size)]
+_ShapeOption = Annotated[tuple[Any, ...], BeforeValidator(_shape)]
+_SizeOption = Annotated[int, BeforeValidator(_size)]
 _ONE, _SEVERAL = "one set of shapes", "several sets of shapes"
-Shapes = Annotated[
-    Annotated[dict[str, Shape], Tag(_ONE)] | Annotated[tuple[dict[str, Shape], ...], Tag(_SEVERAL)],
+_ShapesOption = Annotated[
+    Annotated[dict[str, _ShapeOption], Tag(_ONE)]
+    | Annotated[tuple[dict[str, _ShapeOption], ...], Tag(_SEVERAL)],
     Discriminator(lambda given: _SEVERAL if isinstance(given, list | tuple) else _ONE),
 ]
 
@@ -65,12 +66,12 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    shapes: Shapes = Field(
+    shapes: _ShapesOption = Field(
         default_factory=dict,
         description="Shape of each named input, or a list of such sets for one bundle that takes "
         "them all. Default: the samples' shapes, else the model's.",
     )
-    dims: dict[str, Size] = Field(
+    dims: dict[str, _SizeOption] = Field(
         default_factory=dict, description="Size of each named dimension, such as batch_size: 1."
     )
     samples: tuple[Any, ...] = Field(

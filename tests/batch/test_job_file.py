@@ -11,7 +11,7 @@ from tvm_prep import ConfigError
 from tvm_prep.batch.job import Limits
 from tvm_prep.batch.job_file import read_job_file
 from tvm_prep.batch.schema import job_file_schema
-from tvm_prep.cpu.target import describe, resolve_target
+from tvm_prep.cpu.target import describe_target, resolve_target
 from tvm_prep.options import parse_options
 
 TEXT = """\
@@ -48,8 +48,13 @@ def test_reads_files_as_people_write_them(tmp_path, encoding, newline):
     assert (file.output, file.cache) == (tmp_path / "out", tmp_path / "out" / ".cache")
     labels = [job.label for job in file.jobs]
     assert labels == ["1.10/native", "café/aarch64", "café/flags", "café/keys"]
-    cpus = [describe(resolve_target(job.resolved_target))["cpu"] for job in file.jobs]
-    assert cpus == [describe(resolve_target("native"))["cpu"], "generic", "znver4", "skylake"]
+    cpus = [describe_target(resolve_target(job.resolved_target))["cpu"] for job in file.jobs]
+    assert cpus == [
+        describe_target(resolve_target("native"))["cpu"],
+        "generic",
+        "znver4",
+        "skylake",
+    ]
     job = file.jobs[1]
     assert (job.model, job.limits) == (f"{tmp_path}/models/rec.onnx", Limits(120, 1_500_000_000))
     options = parse_options(**job.options)

@@ -14,7 +14,7 @@ import pytest
 
 import tvm_prep
 from tests.support import assert_same, noise, run_ort
-from tvm_prep.runtime.machine import architecture
+from tvm_prep.runtime.cpu_features import architecture
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.skipif(architecture() != "x86_64", reason="the code is for x86_64")

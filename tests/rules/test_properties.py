@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tvm_prep
 from tests.support import run_tvm
-from tvm_prep.model.host import HostError, HostModel
+from tvm_prep.graph.evaluation import HostError, HostModel
 
 FLOATS = ["float32", "float64", "float16"]
 INTEGERS = ["int32", "int64", "int8", "uint8", "int16", "uint32", "uint64"]

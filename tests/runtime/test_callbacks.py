@@ -9,9 +9,9 @@ import tvm_ffi
 from tvm import relax
 
 from tests.runtime.samples import run_python
-from tvm_prep.cpu.link import find_linker, link
+from tvm_prep.cpu.emit.link import find_linker, link
 from tvm_prep.runtime.callbacks import _CALLBACKS
-from tvm_prep.runtime.machine import architecture
+from tvm_prep.runtime.cpu_features import architecture
 from tvm_prep.runtime.tensors import to_array, to_tensor
 
 DATA = np.array([[3, 0, 3], [1, 0, 1], [3, 0, 3]], np.int32)
@@ -45,12 +45,12 @@ def test_compiled_code_finds_them_without_the_full_import(tmp_path):
     script = """
         import numpy as np
         from types import SimpleNamespace
-        from tvm_prep.runtime.manifest import Stage
-        from tvm_prep.runtime.stage import TvmStage
+        from tvm_prep.runtime.manifest import StageEntry
+        from tvm_prep.runtime.tvm_stage import TvmStage
 
         contents = SimpleNamespace(files={"code": np.fromfile(sys.argv[1], np.uint8)})
         values = {"x": np.array([0, 7, 0, 9], np.int32)}
-        TvmStage(Stage("tvm", "code", ["x"], ["y"], []), contents, 1, None).run(values)
+        TvmStage(StageEntry("tvm", "code", ["x"], ["y"], []), contents, 1, None).run(values)
         print(values["y"].tolist(), "tvm" in sys.modules)
     """
     assert run_python(script, tmp_path / "code.so") == "[[1, 3]] False\n"

@@ -6,8 +6,8 @@ import pytest
 import tvm_prep
 from tests.runtime.samples import assert_same, normal, parse, session
 from tvm_prep import InputError
-from tvm_prep.cpu import reading
 from tvm_prep.cpu.kernels import vector_math
+from tvm_prep.cpu.passes import reading
 
 ROWS = 300
 

@@ -8,10 +8,13 @@ import pytest
 from typer.testing import CliRunner
 
 import tvm_prep
+from tests.runtime.answers import test_ties as ties
 from tests.runtime.samples import dense, normal, parse, run_python
-from tests.verify import test_ties as ties
-from tvm_prep import BundleError, VerificationError, building, bundling, compilation
+from tvm_prep import BundleError, VerificationError
 from tvm_prep.cli.commands import app
+from tvm_prep.pipeline import bundling
+from tvm_prep.pipeline import compile as compilation
+from tvm_prep.pipeline import stage_builder as building
 from tvm_prep.runtime.trial import ON_TARGET
 
 

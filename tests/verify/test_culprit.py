@@ -11,8 +11,9 @@ import tvm_prep
 from tests.support import assert_same, noise, operators, parse, run_ort
 from tvm_prep import UnsupportedError, VerificationError
 from tvm_prep.cpu.kernels import vector_math
-from tvm_prep.importing import module
-from tvm_prep.rules import elementwise, node_rule
+from tvm_prep.rules import node_rule
+from tvm_prep.rules.legalise import elementwise
+from tvm_prep.to_relax import module
 
 MODEL = parse("""g (float[4,8] x, float[8,8] w) => (float[4,8] y) {
   a = MatMul(x, w) b = Sin(a) [pick] c = Max(b, x) d = MatMul(c, w) [squash] e = Tanh(d)

@@ -102,7 +102,7 @@ class Cluster:
 
 class _Task:
     def __init__(
-        self, request: worker.Request, limits: Limits, files: Files, tools: dict[str, str]
+        self, request: worker.WorkOrder, limits: Limits, files: Files, tools: dict[str, str]
     ) -> None:
         self.request, self.limits, self.files, self.tools = request, limits, files, tools
 

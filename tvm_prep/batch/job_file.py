@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tvm_prep.batch.config.document import Faults, YamlNode, read_document
+from tvm_prep.batch.config.keywords import known_entries, locate, read_option
 from tvm_prep.batch.hub import HubFile, is_address
 from tvm_prep.batch.job import REPORT, SUMMARY, Job, Limits, parse_memory, parse_timeout
 from tvm_prep.batch.schema import ANCHOR_PREFIX, DEFAULT_KEYS, FILE_KEYS, FOLDER_NAME, JOB_KEYS
 from tvm_prep.batch.targets import Targets
-from tvm_prep.config.document import Faults, Node, read_document
-from tvm_prep.config.keywords import known_entries, locate, read_option
 from tvm_prep.errors import ConfigError
 from tvm_prep.options import did_you_mean
 
@@ -59,7 +59,7 @@ def read_job_file(path: Path, cache: Path | None = None, *, check_paths: bool = 
     reader = _Reader(folder, faults, Targets(cache), check_paths)
     if node := entries.get("defaults"):
         reader.read_defaults(node)
-    listed = given.get("jobs", Node(None, document.line))
+    listed = given.get("jobs", YamlNode(None, document.line))
     if isinstance(listed.value, list) and listed.value:
         for node in listed.value:
             reader.read_job(node)
@@ -80,14 +80,14 @@ class _Reader:
         self._has_default_model = False
         self._job_folders: dict[str, tuple[str, int]] = {}
 
-    def read_defaults(self, node: Node) -> None:
+    def read_defaults(self, node: YamlNode) -> None:
         if not isinstance(node.value, dict):
             self._faults.add(node.line, "`defaults` holds keys, as in `defaults: {split: auto}`.")
             return
         self._defaults = self._settings(node.value, DEFAULT_KEYS)
         self._has_default_model = "model" in node.value
 
-    def read_job(self, node: Node) -> None:
+    def read_job(self, node: YamlNode) -> None:
         if not isinstance(node.value, dict):
             self._faults.add(node.line, f"A job holds keys, as in {_EXAMPLE}.")
             return
@@ -104,7 +104,7 @@ class _Reader:
             self._claim(self._job_folders, "job", name, node.line)
         limits = Limits(**{k: settings.pop(k) for k in ("timeout", "memory") if k in settings})
         targets = settings.pop("targets", None) or self._targets(
-            Node("native", node.line, "native")
+            YamlNode("native", node.line, "native")
         )
         if len(self.jobs) + len(targets) > MAX_BUILDS:
             self._faults.add(node.line, f"The file passes the limit of {MAX_BUILDS:,} builds.")
@@ -114,7 +114,7 @@ class _Reader:
                 Job(name, target, spec, model, settings, limits) for target, spec in targets
             ]
 
-    def _settings(self, mapping: dict[str, Node], known: dict[str, Any]) -> dict[str, Any]:
+    def _settings(self, mapping: dict[str, YamlNode], known: dict[str, Any]) -> dict[str, Any]:
         if "target" in mapping and "targets" in mapping:
             self._faults.add(mapping["target"].line, "Give `target` or `targets`, not both.")
         settings = {}
@@ -123,7 +123,7 @@ class _Reader:
                 settings["targets" if key == "target" else key] = self._setting(key, node)
         return settings
 
-    def _setting(self, key: str, node: Node) -> Any:
+    def _setting(self, key: str, node: YamlNode) -> Any:
         match key:
             case "name":
                 return _folder_name(node)
@@ -157,7 +157,7 @@ class _Reader:
         if self._check_paths and not os.access(path, os.R_OK):
             self._faults.add(line, f"Cannot read {path}. Paths are relative to the job file.")
 
-    def _targets(self, node: Node) -> list[tuple[str, str]]:
+    def _targets(self, node: YamlNode) -> list[tuple[str, str]]:
         if not node.one_or_many():
             raise ConfigError("`targets` is empty. Name one, as in `targets: [native]`.")
         targets = []
@@ -183,13 +183,13 @@ class _Reader:
         folders.setdefault(folder, (name, line))
 
 
-def _text(key: str, node: Node) -> str:
+def _text(key: str, node: YamlNode) -> str:
     if node.text is None or not node.text.strip():
         raise ConfigError(f"`{key}` takes one piece of text, not {node.plain()!r}.")
     return node.text
 
 
-def _folder_name(node: Node) -> str:
+def _folder_name(node: YamlNode) -> str:
     name = _text("name", node)
     if not re.fullmatch(FOLDER_NAME, name) or not name.isprintable():
         raise ConfigError(
@@ -209,7 +209,7 @@ def _folder_name(node: Node) -> str:
     return name
 
 
-def _named_target(node: Node) -> tuple[str, Any]:
+def _named_target(node: YamlNode) -> tuple[str, Any]:
     if node.text and re.fullmatch(r"[\w-]+", node.text):
         return node.text, node.text
     if not isinstance(node.value, dict) or "name" not in node.value:

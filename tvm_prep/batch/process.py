@@ -36,7 +36,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def build_in_process(
-    request: worker.Request, limits: Limits, folder: Path, watch: Watcher, cwd: Path | None = None
+    request: worker.WorkOrder, limits: Limits, folder: Path, watch: Watcher, cwd: Path | None = None
 ) -> list[str]:
     """Leave the bundle in the scratch `folder` and return the warnings, or raise JobError."""
     (folder / worker.REQUEST).write_bytes(pickle.dumps(request))

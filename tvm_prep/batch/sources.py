@@ -13,7 +13,7 @@ from typing import Any
 from tvm_prep.batch.hub import HubFile, is_address
 from tvm_prep.batch.job import Job
 from tvm_prep.batch.toolchain import fingerprint
-from tvm_prep.batch.worker import Request
+from tvm_prep.batch.worker import WorkOrder
 from tvm_prep.errors import ConfigError, InputError, InvalidModelError, PrepError
 from tvm_prep.options import parse_options
 
@@ -62,7 +62,7 @@ class Sources:
         contents = [source.digests() for source in self.all]
         return fingerprint(contents, options, self._job.resolved_target)
 
-    def request(self, place: Callable[[Source], Path] = lambda source: source.folder) -> Request:
+    def request(self, place: Callable[[Source], Path] = lambda source: source.folder) -> WorkOrder:
         """What to ask of a worker that finds each source in the folder `place(source)`."""
 
         def path(source: Source) -> str:
@@ -79,7 +79,7 @@ class Sources:
             "rules": rules,
             "target": self._job.resolved_target,
         }
-        return Request(path(self._model), options, import_paths)
+        return WorkOrder(path(self._model), options, import_paths)
 
     def check_unchanged(self) -> None:
         """A bundle must not be stored under the key of other content."""

@@ -22,7 +22,7 @@ REQUEST, STEP, OUTCOME, BUNDLE = "request.pickle", "step.txt", "outcome.json", "
 
 
 @dataclass(frozen=True)
-class Request:
+class WorkOrder:
     model: str
     options: dict[str, Any]
     import_paths: list[str]
@@ -59,11 +59,11 @@ def main() -> None:
     os._exit(0)
 
 
-def _build(request: Request, folder: Path) -> None:
+def _build(request: WorkOrder, folder: Path) -> None:
     sys.path[:0] = [path for path in request.import_paths if path not in sys.path]
     progress = _StepsToFile(folder / STEP)
     with progress.step("Read the model"):
-        from tvm_prep.model.reading import read_model
+        from tvm_prep.graph.reading import read_model
 
         # Ahead of TVM's slow import, so that an unreadable model fails quickly.
         try:
@@ -74,8 +74,8 @@ def _build(request: Request, folder: Path) -> None:
             raise UnreadableModelError(str(error)) from None
         gc.collect()  # A graph has cycles, and would keep this copy of the weights alive.
     with progress.step("Load the compiler"):
-        from tvm_prep.compilation import compile_with
         from tvm_prep.options import parse_options
+        from tvm_prep.pipeline.compile import compile_with
 
     compiled = compile_with(request.model, parse_options(**request.options), progress)
     with progress.step("Save the bundle"):

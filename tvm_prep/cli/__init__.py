@@ -1,5 +1,8 @@
-"""The `tvm-prep` command: argument parsing only."""
+"""The `tvm-prep` command."""
 
-from tvm_prep.cli.commands import main
 
-__all__ = ["main"]
+def main() -> None:
+    # Not at the top: the processes that `timing` measures must not pay for typer.
+    from tvm_prep.cli.commands import app
+
+    app(prog_name="tvm-prep")

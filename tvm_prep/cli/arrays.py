@@ -11,15 +11,15 @@ import numpy as np
 
 from tvm_prep.errors import ConfigError, InputError
 from tvm_prep.runtime.manifest import Value
-from tvm_prep.sequence_files import gather_sequences
+from tvm_prep.runtime.sequence_files import gather_sequences
 
 
 def read_sample(path: Path, inputs: Sequence[Value]) -> dict[str, np.ndarray]:
     """The arrays in an .npz file or a test_data_set_N folder. Only the folder needs onnx."""
     if not path.is_dir():
         return gather_sequences(_read_npz(path), [v.name for v in inputs if v.is_sequence])
-    from tvm_prep.model.interface import TensorSpec
-    from tvm_prep.model.samples import read_samples
+    from tvm_prep.graph.inputs.interface import TensorSpec
+    from tvm_prep.graph.inputs.samples import read_samples
 
     specs = [
         TensorSpec(value.name, np.dtype(value.dtype), None, ("seq",) * value.is_sequence)

@@ -38,7 +38,7 @@ def bench(
 ) -> None:
     """Time a bundle beside ONNX Runtime and, if it is installed, OpenVINO."""
     with reported(BundleError):
-        from tvm_prep.timing.comparison import started, time_in_turns
+        from tvm_prep.cli.timing.comparison import started, time_in_turns
 
         sample = flags.only_sample(samples or [])
         model = tvm_prep.load(bundle, threads)
@@ -50,7 +50,7 @@ def bench(
             timings = time_in_turns(list(engines.values()), _ROUNDS, _SECONDS_A_TURN)
         result = {"threads": model.threads, "engines": {k: asdict(t) for k, t in timings.items()}}
         if with_profile:
-            from tvm_prep.timing.profile import profile
+            from tvm_prep.cli.timing.profile import profile
 
             result["kernels"] = list(map(asdict, profile(tvm_prep.load(bundle, 1), feeds)))
     print(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))

@@ -16,10 +16,11 @@ from tvm_prep.cli.batch import batch
 from tvm_prep.cli.bench import bench
 from tvm_prep.cli.failures import reported
 from tvm_prep.errors import BundleError
+from tvm_prep.report.inspection import inspection_lines
 from tvm_prep.report.progress import Progress
 from tvm_prep.report.record import Report
-from tvm_prep.report.terminal import inspection_lines, render
-from tvm_prep.sequence_files import spread_sequences
+from tvm_prep.report.terminal import render
+from tvm_prep.runtime.sequence_files import spread_sequences
 
 app = typer.Typer(
     add_completion=False,
@@ -53,11 +54,11 @@ def _root(
 @app.command()
 def inspect(
     model: flags.Model,
-    shapes: flags.Shapes = None,
-    dims: flags.Dims = None,
+    shapes: flags.ShapeFlags = None,
+    dims: flags.DimFlags = None,
     samples: flags.Samples = None,
     values: flags.Values = None,
-    pin: flags.Pin = None,
+    pin: flags.PinFlags = None,
     split: flags.Split = None,
     skip: flags.Skip = None,
     rules: flags.Rules = None,
@@ -68,7 +69,7 @@ def inspect(
     given = dict(locals())
     with reported(), redirect_stdout(sys.stderr):
         options = flags.gather_options(given)
-        from tvm_prep.inspection import inspect_model
+        from tvm_prep.pipeline.inspect import inspect_model
 
         found = inspect_model(model, options)
         found.command = shlex.join([*shlex.split(found.command), *flags.repeated_flags(given)])
@@ -79,11 +80,11 @@ def inspect(
 def prepare(
     model: flags.Model,
     output: Annotated[Path, _output("DIR", "The folder for the prepared model and its report.")],
-    shapes: flags.Shapes = None,
-    dims: flags.Dims = None,
+    shapes: flags.ShapeFlags = None,
+    dims: flags.DimFlags = None,
     samples: flags.Samples = None,
     values: flags.Values = None,
-    pin: flags.Pin = None,
+    pin: flags.PinFlags = None,
     on_guard_failure: flags.OnGuardFailure = None,
     split: flags.Split = None,
     target: flags.Target = None,
@@ -102,7 +103,7 @@ def prepare(
     # A user's rule may print, and standard output is for the JSON.
     with reported(), redirect_stdout(sys.stderr):
         options = flags.gather_options(given)
-        from tvm_prep.preparation import prepare_with
+        from tvm_prep.pipeline.prepare import prepare_with
 
         steps = Progress(options.progress)
         prepared = prepare_with(model, options, steps)
@@ -116,11 +117,11 @@ def prepare(
 def compile(
     model: flags.Model,
     output: Annotated[Path, _output("BUNDLE", "The bundle folder to write or replace.")],
-    shapes: flags.Shapes = None,
-    dims: flags.Dims = None,
+    shapes: flags.ShapeFlags = None,
+    dims: flags.DimFlags = None,
     samples: flags.Samples = None,
     values: flags.Values = None,
-    pin: flags.Pin = None,
+    pin: flags.PinFlags = None,
     on_guard_failure: flags.OnGuardFailure = None,
     split: flags.Split = None,
     target: flags.Target = None,
@@ -142,7 +143,7 @@ def compile(
         options = flags.gather_options(given)
         check_destination(output)
     with reported(), redirect_stdout(sys.stderr):
-        from tvm_prep.compilation import compile_with
+        from tvm_prep.pipeline.compile import compile_with
 
         steps = Progress(options.progress)
         compiled = compile_with(model, options, steps)
@@ -200,7 +201,3 @@ app.command()(bench)
 def _print_report(report: Report, asked: bool) -> None:
     if asked:
         print(json.dumps(report.to_dict(), indent=2))
-
-
-def main() -> None:
-    app(prog_name="tvm-prep")

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from tvm_prep.config.document import Faults, read_document
-from tvm_prep.config.keywords import known_entries, read_option
+from tvm_prep.batch.config.document import Faults, read_document
+from tvm_prep.batch.config.keywords import known_entries, read_option
 from tvm_prep.errors import ConfigError
 from tvm_prep.options import Options
 

@@ -23,7 +23,7 @@ def _repeated(option: str, metavar: str, text: str) -> Any:
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file.", exists=True)]
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="What `compile` wrote.")]
-Shapes = Annotated[
+ShapeFlags = Annotated[
     list[str] | None,
     _repeated(
         "shapes",
@@ -32,7 +32,7 @@ Shapes = Annotated[
         "For `compile`, naming an input again adds a variant.",
     ),
 ]
-Dims = Annotated[
+DimFlags = Annotated[
     list[str] | None, _repeated("dims", "NAME=SIZE", "A named dimension's size: batch_size=1.")
 ]
 Samples = Annotated[
@@ -48,7 +48,7 @@ Rules = Annotated[
     list[str] | None,
     _repeated("rules", "MODULE:NAME", "A rule of your own: module:name or file.py:name."),
 ]
-Pin = Annotated[
+PinFlags = Annotated[
     list[str] | None,
     typer.Option(
         "--pin",

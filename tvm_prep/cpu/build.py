@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_prep.cpu.lowering import KernelLog
+from tvm_prep.cpu.emit.lowering import KernelLog
 from tvm_prep.cpu.pipeline import optimize, to_virtual_machine
 from tvm_prep.cpu.target import Machine
 from tvm_prep.runtime.tensors import array_view

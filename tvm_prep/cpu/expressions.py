@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tvm_prep.cpu.sizes import Expr
+from tvm_prep.cpu.tir_sizes import Expr
 
 Load = tvm.ir.TensorLoad
 IMMEDIATES = (tirx.IntImm, tirx.FloatImm)

@@ -18,7 +18,7 @@ from tvm_prep.cpu.expressions import (
     walk,
 )
 from tvm_prep.cpu.layout import Shape
-from tvm_prep.cpu.sizes import Expr, as_expr, size_of
+from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
 
 # Inlining repeats a stage at each use, which a long chain of stages would make explode.
 _MOST_STAGES = 12

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_prep.cpu.sizes import Expr, Size, as_expr, estimate, exact_quotient
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, estimate, exact_quotient
 
 Shape = tuple[Size, ...]
 

@@ -8,12 +8,12 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tvm_prep.cpu.codegen import build_kernels
-from tvm_prep.cpu.kernels.generic import schedule_remaining
-from tvm_prep.cpu.legalizing import legalize
-from tvm_prep.cpu.lowering import KernelLog, Lowering
-from tvm_prep.cpu.operators import OPERATORS
-from tvm_prep.cpu.reading import Reader
+from tvm_prep.cpu.emit.codegen import build_kernels
+from tvm_prep.cpu.emit.lowering import KernelLog, Lowering
+from tvm_prep.cpu.passes.generic import schedule_remaining
+from tvm_prep.cpu.passes.legalizing import legalize
+from tvm_prep.cpu.passes.readers import READERS
+from tvm_prep.cpu.passes.reading import Reader
 from tvm_prep.cpu.target import Machine, names_cpu, read_target
 from tvm_prep.options import parse_options
 
@@ -52,7 +52,7 @@ def optimize(
         [
             relax.backend.DispatchSampling(),
             relax.backend.DispatchSortScan(),
-            legalize(kept=OPERATORS),
+            legalize(kept=READERS),
             relax.transform.ConvertToDataflow(min_size=1),
             relax.transform.DeadCodeElimination(),
         ]

@@ -1,16 +1,12 @@
 """The short report that ends a job."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tvm_prep.report.record import Report, Verification
-
-if TYPE_CHECKING:
-    from tvm_prep.inspection import Inspection
 
 
 def render(report: Report) -> None:
@@ -62,17 +58,3 @@ def _verdict(verification: Verification) -> str:
     if tied := dict.fromkeys(check.name for check in verification.outputs if check.ties):
         lines.append(f"{', '.join(tied)}: the same rows within tolerance, but for near ties")
     return "\n".join(lines)
-
-
-def inspection_lines(inspection: "Inspection") -> list[str]:
-    """One line for each finding, however long, so that the result can be searched."""
-    lines = [f"Model: {inspection.model}", "", "Inputs"]
-    lines += [f"  {name}: {declaration}" for name, declaration in inspection.inputs.items()]
-    lines += [f"Open dimensions: {', '.join(inspection.open_dims) or 'none'}", "", "Obstacles"]
-    for found in inspection.findings:
-        first = f" ({found.first!r}{', ...' * (found.count > 1)})" if found.first else ""
-        count = f" x{found.count}" * (found.count > 1)
-        lines.append(f"  {found.what}{count}{first}: {found.problem} -> {found.action}")
-    lines += ["  none"] * (not inspection.findings)
-    sizes = ", with a number for each name in capitals" * bool(inspection.open_dims)
-    return [*lines, "", f"Run next{sizes}:", f"  {inspection.command}"]

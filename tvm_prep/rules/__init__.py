@@ -1,6 +1,6 @@
 """ONNX-to-ONNX rewrites, one family a file. `catalogue` lists them in the order that they run."""
 
-from tvm_prep.rules.builder import Builder
+from tvm_prep.graph.builder import Builder
 from tvm_prep.rules.rule import Rule, node_rule
 
 __all__ = ["Builder", "Rule", "node_rule"]

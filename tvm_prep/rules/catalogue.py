@@ -1,53 +1,41 @@
 """The built-in rules, and the order in which rules run."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-
-import numpy as np
-from onnx_ir.passes import common as passes
-
 from tvm_prep.errors import ConfigError
-from tvm_prep.model.inference import infer_graph
-from tvm_prep.model.interface import TensorSpec
 from tvm_prep.options import Options, did_you_mean
-from tvm_prep.rules import (
+from tvm_prep.rules import microsoft
+from tvm_prep.rules.fold.branches import drop_invalid_branch
+from tvm_prep.rules.fold.constants import fold_constants, lift_constants
+from tvm_prep.rules.fold.proved_sizes import fold_sizes
+from tvm_prep.rules.fuse import layer_norm, softmax
+from tvm_prep.rules.fuse.simplify import simplify
+from tvm_prep.rules.legalise import (
     axes,
     einsum,
     elementwise,
     fourier,
     indexing,
     loops,
-    microsoft,
-    normalisation,
     optionals,
     patches,
     precision,
-    quantisation,
     reductions,
     resize,
     sampling,
     sequences,
     slicing,
-    softmax,
     statistics,
     windows,
 )
-from tvm_prep.rules.branches import drop_invalid_branch
-from tvm_prep.rules.driver import Driver
-from tvm_prep.rules.folding import fold_constants, lift_constants
-from tvm_prep.rules.freeze import fix_values, freeze_sequences, freeze_shapes
-from tvm_prep.rules.functions import expand_operator, inline_functions
-from tvm_prep.rules.loading import load_rule
-from tvm_prep.rules.opset import upgrade_opset
+from tvm_prep.rules.legalise.functions import expand_operator, inline_functions
+from tvm_prep.rules.legalise.opset import upgrade_opset
+from tvm_prep.rules.quantised import standard as quantised_standard
 from tvm_prep.rules.rule import Rule
-from tvm_prep.rules.simplify import simplify
-from tvm_prep.rules.sizes import fold_sizes
-from tvm_prep.split.pins import Pinner
+from tvm_prep.rules.user_rules import load_rule
 
 FOLDS = (lift_constants, fold_constants, drop_invalid_branch)
 REWRITES = (
     *microsoft.RULES,
-    *quantisation.RULES,
+    *quantised_standard.RULES,
     elementwise.remove_dropout,
     elementwise.cast_like_to_cast,
     elementwise.drop_idle_cast,
@@ -101,9 +89,9 @@ REWRITES = (
     statistics.batch_norm_in_training,
     statistics.spell_out_lp_normalization,
     statistics.spell_out_lrn,
-    normalisation.separate_broadcast_scale,
-    normalisation.fuse_layer_norm,
-    normalisation.fuse_layer_norm_affine,
+    layer_norm.separate_broadcast_scale,
+    layer_norm.fuse_layer_norm,
+    layer_norm.fuse_layer_norm_affine,
     expand_operator,
 )
 BUILT_IN = (inline_functions, *FOLDS, upgrade_opset, fold_sizes, *REWRITES, simplify)
@@ -123,30 +111,3 @@ def own_rules(options: Options) -> list[Rule]:
                 f"Option skip: no rule is called {name!r}. {did_you_mean(name, names)}"
             )
     return own
-
-
-def rewrite(
-    driver: Driver,
-    inputs: Sequence[TensorSpec],
-    values: Mapping[str, np.ndarray],
-    own: Sequence[Rule],
-    pinner: Pinner,
-) -> None:
-    """Take the driver's model through every rule, in place."""
-    model = driver.model
-    frozen = Rule("freeze_shapes", partial(freeze_shapes, inputs=inputs))
-    fixed = Rule("fix_values", partial(fix_values, values=values))
-    driver.once([frozen, Rule("pin_values", pinner.pin_named), inline_functions, fixed])
-    driver.once([Rule("freeze_sequences", partial(freeze_sequences, inputs=inputs)), *FOLDS])
-    # The upgrade checks shapes, so untaken branches and `ceil_mode` windows must be gone by then.
-    driver.once([fold_constants, windows.explicit_padding, upgrade_opset])
-    infer_graph(model)
-    repeated = [*FOLDS, fold_sizes, *own, *REWRITES]
-    driver.until_stable(repeated)
-    while driver.once([Rule("pin_values", pinner.pin_needed)]):
-        driver.until_stable(repeated)
-    driver.once([simplify])
-    driver.until_stable(repeated)
-    passes.RemoveUnusedNodesPass()(model)
-    passes.RemoveUnusedOpsetsPass()(model)
-    infer_graph(model)

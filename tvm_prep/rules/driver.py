@@ -7,10 +7,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from tvm_prep.errors import ConfigError, PrepError, UnsupportedError
-from tvm_prep.model.graph import first_line
-from tvm_prep.model.inference import ShapeFault, infer_graph
-from tvm_prep.model.names import make_names_unique
-from tvm_prep.model.skeleton import fault_of
+from tvm_prep.graph.inference import ShapeFault, infer_graph
+from tvm_prep.graph.names import make_names_unique
+from tvm_prep.graph.nodes import first_line
+from tvm_prep.graph.skeleton import fault_of
 from tvm_prep.report.record import Report
 from tvm_prep.rules.rule import Rule
 

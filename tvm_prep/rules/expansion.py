@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tvm_prep.model.graph import (
+from tvm_prep.graph.builder import Builder, replace_node
+from tvm_prep.graph.evaluation import onnxruntime_types
+from tvm_prep.graph.nodes import (
     attribute,
     constant,
     describe,
+    dims_of,
     is_used,
     operand,
     schema_of,
-    sizes,
     subgraphs,
 )
-from tvm_prep.model.host import runtime_types
-from tvm_prep.rules.builder import Builder, replace_node
-from tvm_prep.rules.folding import fold_node
+from tvm_prep.rules.fold.constants import fold_node
 from tvm_prep.rules.rule import Replacement
 
 MICROSOFT = "com.microsoft"
@@ -91,7 +91,7 @@ class Call(Builder):
         return array
 
     def shape(self, value: ir.Value) -> list[int | None]:
-        if (found := sizes(value)) is None:
+        if (found := dims_of(value)) is None:
             raise _Declined
         return found
 
@@ -218,9 +218,9 @@ def _expand(call: Call, expansion: Expansion) -> bool:
 
 def _annotate(node: ir.Node, model: ir.Model) -> bool:
     """Ask ONNX Runtime about a node that stays, so that those behind it can still be expanded."""
-    if schema_of(node, model) or all(sizes(v) is not None for v in node.outputs if is_used(v)):
+    if schema_of(node, model) or all(dims_of(v) is not None for v in node.outputs if is_used(v)):
         return False
-    found = runtime_types(node, model, lambda value: value.shape)
+    found = onnxruntime_types(node, model, lambda value: value.shape)
     for value, (kind, shape) in zip(node.outputs, found, strict=True):
         value.type = value.type or kind
         if value.shape is None and shape is not None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tvm_prep.model.graph import describe
+from tvm_prep.graph.builder import Builder, replace_node
+from tvm_prep.graph.nodes import describe
 from tvm_prep.report.record import Report
-from tvm_prep.rules.builder import Builder, replace_node
 
 Replacement = ir.Value | Sequence[ir.Value | None] | None
 NodeRewrite = Callable[[ir.Node, Builder], Replacement]

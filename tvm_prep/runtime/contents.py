@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_prep.alignment import ALIGNMENT, aligned_empty
+from tvm_prep.runtime.alignment import ALIGNMENT, aligned_empty
 from tvm_prep.runtime.manifest import Checksum, Manifest, StoredTensor
 
 # Names follow content, so a save never writes over a file that a running model has mapped.

@@ -11,16 +11,16 @@ import numpy as np
 from tvm_prep.errors import BundleError, GuardError, InputError
 from tvm_prep.runtime.contents import Contents
 from tvm_prep.runtime.feeds import brief
-from tvm_prep.runtime.host import HostStage
-from tvm_prep.runtime.manifest import Guard, Stage, Variant
-from tvm_prep.runtime.stage import TvmStage
+from tvm_prep.runtime.host_stage import HostStage
+from tvm_prep.runtime.manifest import GuardEntry, StageEntry, Variant
+from tvm_prep.runtime.tvm_stage import TvmStage
 
 
 class Execution:
     def __init__(
         self, variant: Variant, contents: Contents, threads: int, folder: Path | None
     ) -> None:
-        def started(stage: Stage) -> TvmStage | HostStage:
+        def started(stage: StageEntry) -> TvmStage | HostStage:
             if stage.engine == "tvm":
                 return TvmStage(stage, contents, threads, folder)
             if stage.engine != "host":
@@ -31,7 +31,7 @@ class Execution:
             (host := HostStage(stage, contents, threads)).start()
             return host
 
-        def guards_on(names: Sequence[str]) -> list[tuple[Guard, np.ndarray]]:
+        def guards_on(names: Sequence[str]) -> list[tuple[GuardEntry, np.ndarray]]:
             return [(g, contents.tensor(g.pinned)) for g in variant.guards if g.actual in names]
 
         self._first_guards = guards_on([value.name for value in contents.manifest.inputs])
@@ -72,7 +72,7 @@ class Execution:
 _ADVICE = 'Compile with pin="none" to compute it on every run, or with on_guard_failure="fallback".'
 
 
-def _check(guards: Sequence[tuple[Guard, np.ndarray]], values: dict[str, Any]) -> None:
+def _check(guards: Sequence[tuple[GuardEntry, np.ndarray]], values: dict[str, Any]) -> None:
     for guard, pinned in guards:
         actual = values[guard.actual]
         if actual.shape != pinned.shape or actual.tolist() != pinned.tolist():

@@ -54,7 +54,7 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageEntry:
     """One step of a run. Its code takes the named values, then the numbered tensors."""
 
     engine: str
@@ -68,7 +68,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Guard:
+class GuardEntry:
     """The input or stage output `actual` must equal the tensor at index `pinned`."""
 
     actual: str
@@ -81,7 +81,7 @@ class Guard:
 class Trial:
     """What verifies a variant on its target. Its `stages` have seeded values for random ones."""
 
-    stages: list[Stage]
+    stages: list[StageEntry]
     cases: list[dict[str, Any]]
     chosen: list[int]  # the outputs in which a near tie may fall either way
     rtol: float | None
@@ -93,9 +93,9 @@ class Variant:
     """The stages that serve one set of input shapes. `fallback` is the original model."""
 
     shapes: dict[str, list[int]]
-    stages: list[Stage]
-    guards: list[Guard] = field(default_factory=list)
-    fallback: Stage | None = None
+    stages: list[StageEntry]
+    guards: list[GuardEntry] = field(default_factory=list)
+    fallback: StageEntry | None = None
     trial: Trial | None = None
 
 
@@ -181,15 +181,17 @@ def _manifest(content: dict[str, Any]) -> Manifest:
 def _variant(entry: dict[str, Any]) -> Variant:
     return Variant(
         entry["shapes"],
-        [_record(Stage, stage) for stage in entry["stages"]],
-        [_record(Guard, guard) for guard in entry.get("guards", ())],
-        _record(Stage, entry["fallback"]) if entry.get("fallback") else None,
+        [_record(StageEntry, stage) for stage in entry["stages"]],
+        [_record(GuardEntry, guard) for guard in entry.get("guards", ())],
+        _record(StageEntry, entry["fallback"]) if entry.get("fallback") else None,
         _trial(entry["trial"]) if entry.get("trial") else None,
     )
 
 
 def _trial(entry: dict[str, Any]) -> Trial:
-    return _record(Trial, entry | {"stages": [_record(Stage, stage) for stage in entry["stages"]]})
+    return _record(
+        Trial, entry | {"stages": [_record(StageEntry, stage) for stage in entry["stages"]]}
+    )
 
 
 def _record(kind: type[Record], entry: dict[str, Any]) -> Record:

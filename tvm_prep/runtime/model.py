@@ -10,9 +10,9 @@ from tvm_prep.errors import BundleError, ConfigError, InputError
 from tvm_prep.report.record import Report, Verification
 from tvm_prep.runtime import storage
 from tvm_prep.runtime.contents import Contents
+from tvm_prep.runtime.cpu_features import why_not_runnable
 from tvm_prep.runtime.execution import Execution
 from tvm_prep.runtime.feeds import FeedChecker, quoted
-from tvm_prep.runtime.machine import why_not_runnable
 from tvm_prep.runtime.manifest import ModelMetadata, Value
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_prep.alignment import ALIGNMENT, aligned_empty
+from tvm_prep.runtime.alignment import ALIGNMENT, aligned_empty
 from tvm_prep.runtime.ffi import tvm_ffi
 
 

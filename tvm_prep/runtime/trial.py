@@ -9,11 +9,11 @@ import numpy as np
 
 from tvm_prep.errors import BundleError
 from tvm_prep.report.record import Report, Verification
+from tvm_prep.runtime.answers.compare import Tolerance
+from tvm_prep.runtime.answers.judge import Case, Judge
 from tvm_prep.runtime.contents import Contents, TensorPool
 from tvm_prep.runtime.execution import Execution
 from tvm_prep.runtime.feeds import numpy_type
-from tvm_prep.verify.compare import Tolerance
-from tvm_prep.verify.judge import Case, Judge
 
 ON_TARGET = "compiled code on its target"
 _ADVICE = "Do not deploy this bundle. Compiling on this machine finds the node and works around it."

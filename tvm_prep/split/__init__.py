@@ -1,1 +1,1 @@
-"""What TVM can run, and the stages that a prepared model runs as."""
+"""Pinning values from the samples, and cutting a prepared model into stages."""

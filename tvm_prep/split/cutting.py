@@ -6,15 +6,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tvm_prep.model.graph import sources
-from tvm_prep.model.parts import part_of
-from tvm_prep.sizing.algebra import Dim
-from tvm_prep.sizing.analysis import analyse
-from tvm_prep.sizing.sizes import Sizes
-from tvm_prep.split.guards import guards_of
-from tvm_prep.split.macs import ShapeOf, count_macs
-from tvm_prep.split.obstacles import Obstacle, find_obstacles, grouped
-from tvm_prep.split.operators import DTYPES
+from tvm_prep.graph.guards import guards_of
+from tvm_prep.graph.nodes import DTYPES, sources
+from tvm_prep.graph.parts import part_of
+from tvm_prep.ops.analysis import analyse
+from tvm_prep.ops.cost import ShapeOf, count_macs
+from tvm_prep.ops.obstacles import Obstacle, find_obstacles, grouped
+from tvm_prep.ops.sizes.algebra import Dim
+from tvm_prep.ops.sizes.facts import Sizes
 from tvm_prep.split.partition import Group, Place, fewest_cuts, network_and_tail
 from tvm_prep.split.stage import Stage
 

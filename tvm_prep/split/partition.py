@@ -7,8 +7,8 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from tvm_prep.model.graph import ancestors, constant, descendants, sources, static_shape, within
-from tvm_prep.split.macs import has_arithmetic
+from tvm_prep.graph.nodes import ancestors, constant, descendants, sources, static_shape, within
+from tvm_prep.ops.cost import has_arithmetic
 
 # "generic" is TVM with its own loops, for a node on which a fast kernel failed verification.
 Place = Literal["tvm", "host", "generic"]

@@ -6,20 +6,20 @@ import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.errors import ConfigError, InputError
-from tvm_prep.model.graph import ancestors, attribute, descendants, describe, static_shape
-from tvm_prep.model.host import Feeds, HostError, observe
-from tvm_prep.model.randomness import is_random
+from tvm_prep.graph.builder import add_constant
+from tvm_prep.graph.evaluation import Feeds, HostError, observe
+from tvm_prep.graph.guards import guards_of, watch
+from tvm_prep.graph.nodes import DTYPES, ancestors, attribute, descendants, describe, static_shape
+from tvm_prep.ops.analysis import analyse
+from tvm_prep.ops.cost import has_arithmetic
+from tvm_prep.ops.obstacles import Obstacle, data_inputs, find_obstacles
+from tvm_prep.ops.randomness import is_random
+from tvm_prep.ops.sizes.facts import LARGEST_CONTENT
+from tvm_prep.ops.support import steering_operands, steers
 from tvm_prep.options import did_you_mean
 from tvm_prep.report.record import Pin, Report
-from tvm_prep.rules.builder import add_constant
-from tvm_prep.rules.loops import is_short
-from tvm_prep.sizing.analysis import analyse
-from tvm_prep.sizing.sizes import LARGEST_CONTENT
+from tvm_prep.rules.legalise.loops import is_short
 from tvm_prep.split.cutting import plan
-from tvm_prep.split.guards import guards_of, watch
-from tvm_prep.split.macs import has_arithmetic
-from tvm_prep.split.obstacles import Obstacle, data_inputs, find_obstacles
-from tvm_prep.split.operators import DTYPES, steering_operands, steers
 
 Candidates = dict[ir.Value, ir.Node]
 

@@ -8,8 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from tvm_prep.errors import ConfigError
+from tvm_prep.graph.guards import Guard, with_guards
 from tvm_prep.report.record import StageSummary
-from tvm_prep.split.guards import Guard, with_guards
 from tvm_prep.split.partition import Place
 
 if TYPE_CHECKING:
@@ -46,6 +46,6 @@ class Stage:
                 f"This stage runs on the host ({self.summary.reason}), so it has no Relax module. "
                 "Run its `model` in ONNX Runtime."
             )
-        from tvm_prep.importing.module import to_relax  # `prepare` works without TVM.
+        from tvm_prep.to_relax.module import to_relax
 
         return to_relax(self.guarded(), keep_params_in_input, sanitize_input_names)

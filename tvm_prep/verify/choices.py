@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tvm_prep.model.graph import descendants, within
-from tvm_prep.model.host import Feeds, HostError, HostModel
-from tvm_prep.model.skeleton import LARGEST_OPERAND
+from tvm_prep.graph.evaluation import Feeds, HostError, HostModel
+from tvm_prep.graph.nodes import descendants, within
+from tvm_prep.graph.skeleton import LARGEST_OPERAND
 
 _CHOICES = frozenset(
     """

@@ -13,16 +13,16 @@ import onnx
 import onnx_ir as ir
 
 from tvm_prep.errors import PrepError
-from tvm_prep.model.graph import constant, describe, sources
-from tvm_prep.model.host import Feeds, HostError, HostModel, observe
-from tvm_prep.model.inference import ShapeFault, infer_graph
-from tvm_prep.model.parts import part_of
-from tvm_prep.model.randomness import seeded
-from tvm_prep.sizing.analysis import analyse
+from tvm_prep.graph.evaluation import Feeds, HostError, HostModel, observe
+from tvm_prep.graph.inference import ShapeFault, infer_graph
+from tvm_prep.graph.nodes import constant, describe, sources
+from tvm_prep.graph.parts import part_of
+from tvm_prep.ops.analysis import analyse
+from tvm_prep.ops.randomness import seeded
+from tvm_prep.runtime.answers.compare import Tolerance, largest_error, mismatch
+from tvm_prep.runtime.answers.judge import Runner
 from tvm_prep.split.cutting import stage_graphs
 from tvm_prep.split.partition import Group
-from tvm_prep.verify.compare import Tolerance, largest_error, mismatch
-from tvm_prep.verify.judge import Runner
 from tvm_prep.verify.verifier import Verifier
 
 

@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from tvm_prep.model.graph import constant, operand
-from tvm_prep.model.host import Feeds, HostError, HostModel
-from tvm_prep.model.names import fresh_name
-from tvm_prep.model.skeleton import LARGEST_OPERAND
-from tvm_prep.verify.compare import largest_error, mismatch
+from tvm_prep.graph.evaluation import Feeds, HostError, HostModel
+from tvm_prep.graph.names import fresh_name
+from tvm_prep.graph.nodes import constant, operand
+from tvm_prep.graph.skeleton import LARGEST_OPERAND
+from tvm_prep.runtime.answers.compare import largest_error, mismatch
 
 # In a quantised model one flipped rounding decides the outcome, so one trial says little.
 _TRIALS = 4

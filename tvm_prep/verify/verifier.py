@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx_ir as ir
 
 from tvm_prep.errors import InputError
-from tvm_prep.model.host import Feeds, HostError, HostModel
-from tvm_prep.model.randomness import seeded
+from tvm_prep.graph.evaluation import Feeds, HostError, HostModel
+from tvm_prep.ops.randomness import seeded
 from tvm_prep.report.record import Verification
+from tvm_prep.runtime.answers.compare import Tolerance, is_finite
+from tvm_prep.runtime.answers.judge import Case, Judge
 from tvm_prep.verify.choices import chosen_outputs, disturbed_answers
-from tvm_prep.verify.compare import Tolerance, is_finite
-from tvm_prep.verify.judge import Case, Judge
 from tvm_prep.verify.noise import measure_noise
 
 

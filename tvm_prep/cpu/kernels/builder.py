@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tvm_prep.cpu.expressions import IMMEDIATES, cast, element_type, lanes_of, same_lanes, widen
 from tvm_prep.cpu.layout import Storage, View
-from tvm_prep.cpu.sizes import Expr, Size, as_expr, ceil_div, estimate, product
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, ceil_div, estimate, product
 
 # Vector operations below which waking the other threads costs more than it saves.
 _PARALLEL_WORK = 16_000

@@ -13,7 +13,6 @@ import numpy as np
 from tvm import tirx
 
 from tvm_prep.cpu.kernels.builder import Kernel
-from tvm_prep.cpu.kernels.job import Job, Writer
 from tvm_prep.cpu.kernels.products import (
     FLOAT32,
     Product,
@@ -23,9 +22,10 @@ from tvm_prep.cpu.kernels.products import (
     packed_weights,
 )
 from tvm_prep.cpu.kernels.sliding import Tiling, Window, fit_tiling
+from tvm_prep.cpu.kernels.task import KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view, merge_axes
-from tvm_prep.cpu.sizes import Expr, Size, as_expr, ceil_div, estimate, product
 from tvm_prep.cpu.target import Machine
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, ceil_div, estimate, product
 
 # What current x86 and Arm server cores have in common.
 _FMAS_PER_CYCLE = _LOADS_PER_CYCLE = 2
@@ -78,7 +78,12 @@ class Panels:
 
 
 def contract(
-    job: Job, kernel: Kernel, writer: Writer, data: View, weights: View, windows: Sequence[Window]
+    task: KernelTask,
+    kernel: Kernel,
+    writer: Writer,
+    data: View,
+    weights: View,
+    windows: Sequence[Window],
 ) -> None:
     """output[g, rows, n] = sum of data[g, window(rows, taps), k] * weights[g, taps, k, n]
 
@@ -88,9 +93,11 @@ def contract(
     if isinstance(macs := product([*writer.output.shape, *weights.shape[groups:-1]]), int):
         kernel.macs += macs
     levels = array is not None and data.dtype == "uint8"
-    how = for_levels(job.machine, np.asarray(array)) if levels else for_floats(job.machine, weights)
+    how = (
+        for_levels(task.machine, np.asarray(array)) if levels else for_floats(task.machine, weights)
+    )
     if how.element is not None:
-        data, weights = packed_data(job, how, data), packed_weights(how, np.asarray(array))
+        data, weights = packed_data(task, how, data), packed_weights(how, np.asarray(array))
     if all(window.size == 1 and not window.is_padded for window in windows):
         for axis, window in enumerate(windows, groups):
             data = data.slice(axis, -window.before, writer.output.shape[axis], window.step)
@@ -101,13 +108,13 @@ def contract(
     depth = estimate(product(weights.shape[groups:-1]))
     row_bytes = 4 * estimate(data.strides[-2]) * windows[-1].step
     rows, panels = choose_tile(
-        job.machine, extent, columns, depth, row_bytes, how, job.shares_weights
+        task.machine, extent, columns, depth, row_bytes, how, task.shares_weights
     )
-    data, tiling = fit_tiling(job, data, Tiling(windows, data.shape[groups:-1], extent, rows), 0)
-    packed = _pack(job, weights, groups, panels)
+    data, tiling = fit_tiling(task, data, Tiling(windows, data.shape[groups:-1], extent, rows), 0)
+    packed = _pack(task, weights, groups, panels)
 
     # A block of panels stays in the cache while all the rows pass.
-    fitting = max(1, job.machine.cache_bytes // 2 // max(1, 4 * depth * panels.width))
+    fitting = max(1, task.machine.cache_bytes // 2 // max(1, 4 * depth * panels.width))
     block = 1
     if isinstance(panels.count, int):
         block = math.ceil(panels.count / math.ceil(panels.count / fitting))
@@ -259,7 +266,7 @@ def _stored_vectors(
         yield lane, first + lane, 1
 
 
-def _pack(job: Job, weights: View, groups: int, panels: Panels) -> View:
+def _pack(task: KernelTask, weights: View, groups: int, panels: Panels) -> View:
     """The weights as `[g, panel, taps, k, lane]`: now if they are constant, else at run time."""
     array = weights.numpy()
     if array is not None:
@@ -276,5 +283,5 @@ def _pack(job: Job, weights: View, groups: int, panels: Panels) -> View:
             column = tirx.min(panel * panels.width + part, as_expr(panels.columns) - 1)
         value = kernel.load(weights, [*index[:groups], *index[groups + 1 :], column], lanes)
         kernel.store(kernel.output, [*index, part * lanes], value, lanes)
-    job.launch(kernel)
+    task.launch(kernel)
     return kernel.output

@@ -7,42 +7,42 @@ from math import gcd
 
 from tvm_prep.cpu.kernels import winograd
 from tvm_prep.cpu.kernels.contraction import contract
-from tvm_prep.cpu.kernels.job import Job
 from tvm_prep.cpu.kernels.pooling import channels_last, depthwise
 from tvm_prep.cpu.kernels.sliding import Window
+from tvm_prep.cpu.kernels.task import KernelTask
 from tvm_prep.cpu.layout import View
-from tvm_prep.cpu.sizes import Size, ceil_div, estimate
+from tvm_prep.cpu.tir_sizes import Size, ceil_div, estimate
 
 
-def convolve(job: Job, windows: Sequence[Window], groups: int) -> None:
-    data, weights = job.inputs
+def convolve(task: KernelTask, windows: Sequence[Window], groups: int) -> None:
+    data, weights = task.inputs
     if groups > 1 and weights.shape[:2] == (groups, 1):
-        depthwise(job, windows)
+        depthwise(task, windows)
         return
-    if groups == 1 and (size := winograd.tile_size(job, windows)):
-        winograd.convolve(job, windows, size)
+    if groups == 1 and (size := winograd.tile_size(task, windows)):
+        winograd.convolve(task, windows, size)
         return
-    kernel, writer = job.start(channels_last(data.rank))
+    kernel, writer = task.start(channels_last(data.rank))
     writer = writer.rearranged(lambda view: _by_group(view, groups))
     # [out, in, taps] to [group, taps of the batch axis, taps, in, out]
     weights = _split(weights, 0, groups).permute([0, *range(3, data.rank + 1), 2, 1]).insert_axes(1)
-    contract(job, kernel, writer, _by_group(data, groups), weights, [Window(), *windows])
+    contract(task, kernel, writer, _by_group(data, groups), weights, [Window(), *windows])
 
 
-def convolve_transposed(job: Job, windows: Sequence[Window], groups: int) -> None:
+def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int) -> None:
     """The outputs at each offset within a stride are an ordinary convolution with fewer taps.
 
     `windows` are those of the convolution whose transpose this is.
     """
-    data, weights = job.inputs
-    kernel, writer = job.start(channels_last(data.rank))
+    data, weights = task.inputs
+    kernel, writer = task.start(channels_last(data.rank))
     writer = writer.rearranged(lambda view: _by_group(view, groups))
     data = _by_group(data, groups)
     # [in, out, taps] to [group, taps of the batch axis, taps, in, out]
     weights = (
         _split(weights, 0, groups).permute([0, *range(3, weights.rank + 1), 1, 2]).insert_axes(1)
     )
-    classes = map(_phases, windows, data.shape[2:-1], job.shape[2:])
+    classes = map(_phases, windows, data.shape[2:-1], task.shape[2:])
     for phases in itertools.product(*classes):
         part, taps, source = writer, weights, data
         # Each axis gains a phase axis, which goes in front to be one more group axis.
@@ -51,7 +51,7 @@ def convolve_transposed(job: Job, windows: Sequence[Window], groups: int) -> Non
             part = part.with_views([phase.outputs(view, axis).move(axis, 0) for view in part.views])
             taps = phase.taps(taps, axis).move(axis, 0)
             source = source.broadcast((phase.count, *source.shape))
-        contract(job, kernel, part, source, taps, [Window(), *(phase.window for phase in phases)])
+        contract(task, kernel, part, source, taps, [Window(), *(phase.window for phase in phases)])
 
 
 @dataclass(frozen=True)

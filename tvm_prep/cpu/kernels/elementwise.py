@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tvm_prep.cpu.kernels.builder import Kernel
-from tvm_prep.cpu.kernels.job import Fused, Job, Writer
+from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.cpu.sizes import Size, estimate, product
+from tvm_prep.cpu.tir_sizes import Size, estimate, product
 
 
 def fill(kernel: Kernel, writer: Writer, lanes: int) -> None:
@@ -26,24 +26,24 @@ def leading_view(views: Sequence[View]) -> View:
     return max(views, key=weight)
 
 
-def copy(job: Job, view: View, order: Sequence[int]) -> View:
+def copy(task: KernelTask, view: View, order: Sequence[int]) -> View:
     kernel = Kernel("copy", dense_view(view.shape, view.dtype, order))
-    fill(kernel, Writer(kernel.output, Fused.copy(view)), job.machine.lanes)
-    job.launch(kernel)
+    fill(kernel, Writer(kernel.output, Fused.copy(view)), task.machine.lanes)
+    task.launch(kernel)
     return kernel.output
 
 
-def with_innermost(job: Job, view: View, axis: int) -> View:
+def with_innermost(task: KernelTask, view: View, axis: int) -> View:
     """The view itself if it is dense along `axis`, else a copy that is."""
     if view.strides[axis] == 1 or view.shape[axis] == 1:
         return view
-    return copy(job, view, [*(other for other in view.order if other != axis), axis])
+    return copy(task, view, [*(other for other in view.order if other != axis), axis])
 
 
-def concatenate(job: Job, axis: int) -> None:
-    kernel, writer = job.start(leading_view(job.inputs).order)
+def concatenate(task: KernelTask, axis: int) -> None:
+    kernel, writer = task.start(leading_view(task.inputs).order)
     start: Size = 0
-    for part in job.inputs:
+    for part in task.inputs:
         target = writer.output.slice(axis, start, part.shape[axis])
-        fill(kernel, Writer(target, Fused.copy(part)), job.machine.lanes)
+        fill(kernel, Writer(target, Fused.copy(part)), task.machine.lanes)
         start = start + part.shape[axis]

@@ -1,13 +1,13 @@
 """Matrix multiplication, batched and broadcast."""
 
 from tvm_prep.cpu.kernels.contraction import contract
-from tvm_prep.cpu.kernels.job import Job
 from tvm_prep.cpu.kernels.sliding import Window
+from tvm_prep.cpu.kernels.task import KernelTask
 
 
-def matmul(job: Job) -> None:
-    left, right = job.inputs
-    kernel, writer = job.start(range(len(job.shape)))
+def matmul(task: KernelTask) -> None:
+    left, right = task.inputs
+    kernel, writer = task.start(range(len(task.shape)))
     # A vector operand has no axis in the output. Give it one of extent 1.
     if right.rank == 1:
         right = right.insert_axes(1)
@@ -25,4 +25,4 @@ def matmul(job: Job) -> None:
     windows = [Window()] * (len(shared) + 1)
     weights = right.permute([*groups, -2, -1]).insert_axes(len(groups), len(windows))
     writer = writer.rearranged(lambda view: view.permute(order))
-    contract(job, kernel, writer, left.permute(order), weights, windows)
+    contract(task, kernel, writer, left.permute(order), weights, windows)

@@ -8,10 +8,10 @@ from tvm import tirx
 from tvm_prep.cpu.expressions import select, widen
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import leading_view, with_innermost
-from tvm_prep.cpu.kernels.job import Fused, Job, Writer
 from tvm_prep.cpu.kernels.reduction import MAXIMUM, SUM, Reducer, reduce_row
+from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import exp, real
-from tvm_prep.cpu.sizes import Expr, Size, as_expr, estimate
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, estimate
 
 # The longest row whose exponentials are kept on the stack, instead of computed twice.
 _LONGEST_KEPT_ROW = 1 << 15
@@ -40,14 +40,14 @@ class _Row:
             self.writer.write(self.kernel, [*self.index, position], lanes, item(position, lanes))
 
 
-def softmax(job: Job, axis: int, logarithm: bool) -> None:
-    for row in _rows(job, axis):
+def softmax(task: KernelTask, axis: int, logarithm: bool) -> None:
+    for row in _rows(task, axis):
         _softmax_row(row, logarithm)
 
 
-def standardise(job: Job, axis: int, epsilon: float) -> None:
+def standardise(task: KernelTask, axis: int, epsilon: float) -> None:
     """Layer normalisation without its scale and shift, which are fused after it."""
-    for row in _rows(job, axis):
+    for row in _rows(task, axis):
         _standardise_row(row, epsilon)
 
 
@@ -98,13 +98,13 @@ def _standardise_row(row: _Row, epsilon: float) -> None:
     row.write(lambda at, lanes: (row.read(at, lanes) - mean) * scale)
 
 
-def _rows(job: Job, axis: int) -> Iterator[_Row]:
-    source = job.before or Fused.copy(with_innermost(job, job.inputs[0], axis))
+def _rows(task: KernelTask, axis: int) -> Iterator[_Row]:
+    source = task.before or Fused.copy(with_innermost(task, task.inputs[0], axis))
     order = [*(other for other in leading_view(source.views).order if other != axis), axis]
-    kernel, writer = job.start(order)
+    kernel, writer = task.start(order)
     writer = writer.rearranged(lambda view: view.permute(order))
     source = replace(source, views=[view.permute(order) for view in source.views])
     *outer, extent = writer.output.shape
-    lanes = job.machine.lanes
+    lanes = task.machine.lanes
     with kernel.grid(outer, 20 * (estimate(extent) // lanes + 1)) as index:
         yield _Row(kernel, source, writer, index, extent, lanes)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 from tvm_prep.cpu.kernels.builder import overlapped
 from tvm_prep.cpu.kernels.elementwise import copy, with_innermost
-from tvm_prep.cpu.kernels.job import Job
 from tvm_prep.cpu.kernels.sliding import Tiling, Window, fit_tiling
+from tvm_prep.cpu.kernels.task import KernelTask
 from tvm_prep.cpu.kernels.vector_math import maximum
 from tvm_prep.cpu.layout import View
-from tvm_prep.cpu.sizes import Expr, Size, estimate
+from tvm_prep.cpu.tir_sizes import Expr, Size, estimate
 
 # Unrolled taps let neighbouring outputs share their loads.
 _UNROLLED_TAPS = 9
@@ -22,38 +22,38 @@ def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def max_pool(job: Job, windows: Sequence[Window]) -> None:
-    _slide(job, windows, None, -math.inf, maximum)
+def max_pool(task: KernelTask, windows: Sequence[Window]) -> None:
+    _slide(task, windows, None, -math.inf, maximum)
 
 
-def sum_pool(job: Job, windows: Sequence[Window]) -> None:
-    _slide(job, windows, None, 0, lambda total, value: total + value)
+def sum_pool(task: KernelTask, windows: Sequence[Window]) -> None:
+    _slide(task, windows, None, 0, lambda total, value: total + value)
 
 
-def depthwise(job: Job, windows: Sequence[Window]) -> None:
-    weights = job.inputs[1].move(0, -1)
+def depthwise(task: KernelTask, windows: Sequence[Window]) -> None:
+    weights = task.inputs[1].move(0, -1)
     array = weights.numpy()
-    weights = copy(job, weights, range(weights.rank)) if array is None else View.constant(array)
-    _slide(job, windows, weights, 0, lambda total, value: value + total)
+    weights = copy(task, weights, range(weights.rank)) if array is None else View.constant(array)
+    _slide(task, windows, weights, 0, lambda total, value: value + total)
 
 
 def _slide(
-    job: Job,
+    task: KernelTask,
     windows: Sequence[Window],
     weights: View | None,
     identity: float,
     combine: Callable[[Expr, Expr], Expr],
 ) -> None:
-    order = channels_last(len(job.shape))
-    data = with_innermost(job, job.inputs[0], 1).permute(order)
-    kernel, writer = job.start(order)
+    order = channels_last(len(task.shape))
+    data = with_innermost(task, task.inputs[0], 1).permute(order)
+    kernel, writer = task.start(order)
     writer = writer.rearranged(lambda view: view.permute(order))
     *outer, extent, _ = writer.output.shape
     channels = estimate(data.shape[-1])
-    lanes = min(job.machine.lanes, 1 << (channels.bit_length() - 1))
-    rows = _tile_rows(extent, job.machine.registers)
+    lanes = min(task.machine.lanes, 1 << (channels.bit_length() - 1))
+    rows = _tile_rows(extent, task.machine.registers)
     tiling = Tiling([Window(), *windows], data.shape[:-1], extent, rows)
-    data, tiling = fit_tiling(job, data, tiling, identity)
+    data, tiling = fit_tiling(task, data, tiling, identity)
     vectors = math.ceil(channels / lanes)
     work = rows * vectors * (math.prod(window.size for window in windows) + writer.fused.cost)
     with kernel.grid([*outer, tiling.count], work) as (*position, tile), kernel.loop(vectors) as i:

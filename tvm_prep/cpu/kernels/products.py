@@ -13,10 +13,10 @@ from tvm import tirx
 from tvm_prep.cpu.expressions import cast, lanes_of, select, vector_type, widen
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import with_innermost
-from tvm_prep.cpu.kernels.job import Job
+from tvm_prep.cpu.kernels.task import KernelTask
 from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.cpu.sizes import Expr, as_expr, ceil_div, estimate
 from tvm_prep.cpu.target import Machine
+from tvm_prep.cpu.tir_sizes import Expr, as_expr, ceil_div, estimate
 
 
 @dataclass(frozen=True)
@@ -122,9 +122,9 @@ def packed_weights(product: Product, weights: np.ndarray) -> View:
     return View.constant(np.ascontiguousarray(filled).view(np.int32)).move(-1, -2)
 
 
-def packed_data(job: Job, product: Product, data: View) -> View:
+def packed_data(task: KernelTask, product: Product, data: View) -> View:
     """`[..., k]` as words along `k`."""
-    data = with_innermost(job, data, data.rank - 1)
+    data = with_innermost(task, data, data.rank - 1)
     group, element = product.group, str(product.element)
     outer, depth = data.shape[:-1], estimate(data.shape[-1])
     whole, left = divmod(depth, group)
@@ -144,7 +144,7 @@ def packed_data(job: Job, product: Product, data: View) -> View:
         )
 
     for (*index, word), lanes in (
-        kernel.sweep([*outer, whole], job.machine.lanes, 4) if whole else ()
+        kernel.sweep([*outer, whole], task.machine.lanes, 4) if whole else ()
     ):
         words = _as("int32", narrowed([*index, word * group], lanes * group))
         kernel.store(kernel.output, [*index, word], words, lanes)
@@ -156,5 +156,5 @@ def packed_data(job: Job, product: Product, data: View) -> View:
             )
             word = sum(part << (32 // group * i) for i, part in enumerate(parts))
             kernel.store(kernel.output, [*index, whole], word)
-    job.launch(kernel)
+    task.launch(kernel)
     return kernel.output

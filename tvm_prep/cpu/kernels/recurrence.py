@@ -10,7 +10,7 @@ from tvm_prep.cpu.expressions import select
 from tvm_prep.cpu.kernels.builder import Kernel, overlapped
 from tvm_prep.cpu.kernels.vector_math import exp, maximum, minimum, real, sigmoid, tanh
 from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.cpu.sizes import Expr, as_expr, estimate
+from tvm_prep.cpu.tir_sizes import Expr, as_expr, estimate
 
 Activation = Callable[[Kernel, Expr], Expr]
 _WIDEST_VECTOR = 16

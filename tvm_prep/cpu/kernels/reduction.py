@@ -9,10 +9,10 @@ from tvm import tirx
 from tvm_prep.cpu.expressions import lanes_of
 from tvm_prep.cpu.kernels.builder import Kernel, Registers
 from tvm_prep.cpu.kernels.elementwise import leading_view
-from tvm_prep.cpu.kernels.job import Fused, Job, Writer
+from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import maximum, minimum
 from tvm_prep.cpu.layout import merge_axes
-from tvm_prep.cpu.sizes import Expr, Size, as_expr, ceil_div, estimate, product
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, ceil_div, estimate, product
 
 # Long sums are added in blocks, which keeps their rounding error from growing with the length.
 _BLOCK = 256
@@ -31,12 +31,12 @@ MAXIMUM = Reducer(-math.inf, maximum)
 MINIMUM = Reducer(math.inf, minimum)
 
 
-def reduce(job: Job, reducer: Reducer, axes: Sequence[int]) -> None:
+def reduce(task: KernelTask, reducer: Reducer, axes: Sequence[int]) -> None:
     """The output keeps the reduced axes, at extent 1."""
-    source = job.before or Fused.copy(job.inputs[0])
+    source = task.before or Fused.copy(task.inputs[0])
     leader = leading_view(source.views)
     order = leader.order
-    kernel, writer = job.start(order)
+    kernel, writer = task.start(order)
     kept = [axis for axis in order if axis not in axes]
     reduced = [axis for axis in order if axis in axes]
     # [kept, reduced], each with as few axes as possible
@@ -47,10 +47,10 @@ def reduce(job: Job, reducer: Reducer, axes: Sequence[int]) -> None:
     writer, views = writer.with_views(merged[: len(writer.views)]), merged[len(writer.views) :]
     columns = writer.output.shape[-1]
     if order[-1] in axes or not isinstance(columns, int) or columns == 1:
-        _along_rows(kernel, writer, replace(source, views=views), reducer, job.machine.lanes)
+        _along_rows(kernel, writer, replace(source, views=views), reducer, task.machine.lanes)
     else:
         views = [view.move(writer.output.rank - 1, -1) for view in views]
-        _down_columns(kernel, writer, replace(source, views=views), reducer, job.machine.lanes)
+        _down_columns(kernel, writer, replace(source, views=views), reducer, task.machine.lanes)
 
 
 def reduce_row(

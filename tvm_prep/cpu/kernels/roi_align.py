@@ -9,7 +9,7 @@ from tvm_prep.cpu.expressions import select
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.vector_math import maximum, minimum, real
 from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.cpu.sizes import Expr, Size, as_expr
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr
 
 _CHANNELS_AT_ONCE = 64
 

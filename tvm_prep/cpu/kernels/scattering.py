@@ -6,9 +6,9 @@ from tvm import tirx
 
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import fill
-from tvm_prep.cpu.kernels.job import Fused, Job, Writer
+from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View
-from tvm_prep.cpu.sizes import Expr, Size, as_expr, estimate
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, estimate
 
 COMBINATIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "update": lambda _, new: new,
@@ -19,16 +19,16 @@ COMBINATIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-def scatter_elements(job: Job, mode: str, axis: int) -> None:
-    _, indices, updates = job.inputs
+def scatter_elements(task: KernelTask, mode: str, axis: int) -> None:
+    _, indices, updates = task.inputs
     # Updates that share a place differ only along `axis`, so any order of the loops keeps theirs.
     order = updates.order
-    kernel, output = _copy_of_data(job, order)
+    kernel, output = _copy_of_data(task, order)
     for other in set(order) - {axis}:
         fits = as_expr(indices.shape[other]) <= as_expr(output.shape[other])
         kernel.require(fits, "The indices of ScatterElements have a larger shape than its data")
     shared = order[-1] != axis and indices.strides[order[-1]] == 0 and mode == "update"
-    lanes = job.machine.lanes if shared else 1
+    lanes = task.machine.lanes if shared else 1
     for looped, width in kernel.sweep([updates.shape[other] for other in order], lanes):
         index = [looped[order.index(other)] for other in range(len(order))]
         place = list(index)
@@ -39,9 +39,9 @@ def scatter_elements(job: Job, mode: str, axis: int) -> None:
         kernel.store(output, place, value, width, order[-1])
 
 
-def scatter_rows(job: Job, mode: str) -> None:
-    _, indices, updates = job.inputs
-    kernel, output = _copy_of_data(job, range(len(job.shape)))
+def scatter_rows(task: KernelTask, mode: str) -> None:
+    _, indices, updates = task.inputs
+    kernel, output = _copy_of_data(task, range(len(task.shape)))
     *rows, depth = indices.shape
     with kernel.grid(rows) as row:
         place = [
@@ -53,9 +53,9 @@ def scatter_rows(job: Job, mode: str) -> None:
             kernel.store(output, place + rest, COMBINATIONS[mode](old, new))
 
 
-def _copy_of_data(job: Job, order: Sequence[int]) -> tuple[Kernel, View]:
-    kernel, writer = job.start(order)
-    fill(kernel, Writer(writer.output, Fused.copy(job.inputs[0])), job.machine.lanes)
+def _copy_of_data(task: KernelTask, order: Sequence[int]) -> tuple[Kernel, View]:
+    kernel, writer = task.start(order)
+    fill(kernel, Writer(writer.output, Fused.copy(task.inputs[0])), task.machine.lanes)
     return kernel, writer.output
 
 

@@ -8,7 +8,7 @@ from tvm_prep.cpu.expressions import same_lanes, select
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.vector_math import maximum, minimum, real
 from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.cpu.sizes import Expr, Size, as_expr
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr
 
 # Given the index of a row and two positions in it: whether the first ranks ahead of the second.
 Precedes = Callable[[Kernel, Sequence[Expr], Expr, Expr], Expr]

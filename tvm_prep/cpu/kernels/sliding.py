@@ -12,9 +12,9 @@ from tvm import tirx
 
 from tvm_prep.cpu.kernels.builder import Kernel, overlapped
 from tvm_prep.cpu.kernels.elementwise import fill
-from tvm_prep.cpu.kernels.job import Fused, Job, Writer
+from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.cpu.sizes import Expr, Size, as_expr, ceil_div
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, ceil_div
 
 # Each tile at a border has code of its own. Beyond this many, a padded copy is the better deal.
 _MOST_BORDER_TILES = 4
@@ -117,7 +117,7 @@ class Tiling:
             )
 
 
-def fit_tiling(job: Job, data: View, tiling: Tiling, padding: float) -> tuple[View, Tiling]:
+def fit_tiling(task: KernelTask, data: View, tiling: Tiling, padding: float) -> tuple[View, Tiling]:
     """Pad the tiled axis of `data`, its last but one, if the tiles cannot skip the padding."""
     window, limit = tiling.windows[-1], tiling.inputs[-1]
     static = isinstance(limit, int) and isinstance(tiling.extent, int)
@@ -134,9 +134,9 @@ def fit_tiling(job: Job, data: View, tiling: Tiling, padding: float) -> tuple[Vi
     ):
         if extent != 0:
             fill(
-                kernel, Writer(kernel.output.slice(axis, start, extent), source), job.machine.lanes
+                kernel, Writer(kernel.output.slice(axis, start, extent), source), task.machine.lanes
             )
-    job.launch(kernel)
+    task.launch(kernel)
     unpadded = replace(window, before=window.before - before, after=0)
     windows, inputs = [*tiling.windows[:-1], unpadded], [*tiling.inputs[:-1], shape[axis]]
     return kernel.output, replace(tiling, windows=windows, inputs=inputs)

@@ -15,13 +15,13 @@ from tvm_prep.cpu.expressions import select
 from tvm_prep.cpu.kernels.builder import Kernel, overlapped
 from tvm_prep.cpu.kernels.contraction import contract
 from tvm_prep.cpu.kernels.elementwise import with_innermost
-from tvm_prep.cpu.kernels.job import Fused, Job, Writer
 from tvm_prep.cpu.kernels.pooling import channels_last
 from tvm_prep.cpu.kernels.products import is_whole
 from tvm_prep.cpu.kernels.sliding import Window
+from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import real
 from tvm_prep.cpu.layout import Storage, View
-from tvm_prep.cpu.sizes import Expr, Size, as_expr, ceil_div, estimate, product, size_of
+from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, ceil_div, estimate, product, size_of
 
 # The polynomials are evaluated at 0, at these points and their negatives, and at infinity.
 # Points near 1 lose less precision than the textbook's 1 and 2.
@@ -34,16 +34,16 @@ _CACHED_BYTES = 2 << 20
 _FEWEST_TILES = 48  # that pay for one pass over the weights
 
 
-def tile_size(job: Job, windows: Sequence[Window]) -> int | None:
+def tile_size(task: KernelTask, windows: Sequence[Window]) -> int | None:
     """The side of the output tile that takes the fewest cycles; None for a direct convolution."""
-    weights, lanes = job.inputs[1].numpy(), job.machine.lanes
-    if not job.machine.winograd or job.machine.bfloat16 or weights is None or len(windows) != 2:
+    weights, lanes = task.inputs[1].numpy(), task.machine.lanes
+    if not task.machine.winograd or task.machine.bfloat16 or weights is None or len(windows) != 2:
         return None
     if any((window.size, window.step, window.dilation) != (3, 1, 1) for window in windows):
         return None
     if min(weights.shape[:2]) < lanes or is_whole(weights) or not np.isfinite(weights).all():
         return None
-    batch, width, *space = map(estimate, job.shape)
+    batch, width, *space = map(estimate, task.shape)
     depth = weights.shape[1]
 
     def cycles(size: int | None) -> float:
@@ -58,16 +58,16 @@ def tile_size(job: Job, windows: Sequence[Window]) -> int | None:
             1.2 * transforming if size else 0
         )
 
-    return min((None, 4) if job.shares_weights else (None, *_POINTS), key=cycles)
+    return min((None, 4) if task.shares_weights else (None, *_POINTS), key=cycles)
 
 
-def convolve(job: Job, windows: Sequence[Window], size: int) -> None:
-    order, lanes = channels_last(4), job.machine.lanes
-    data = with_innermost(job, job.inputs[0], 1).permute(order)
-    batch, width, *space = job.shape
+def convolve(task: KernelTask, windows: Sequence[Window], size: int) -> None:
+    order, lanes = channels_last(4), task.machine.lanes
+    data = with_innermost(task, task.inputs[0], 1).permute(order)
+    batch, width, *space = task.shape
     tiles = (batch, *(ceil_div(extent, size) for extent in space))
     forward, filters, backward = _matrices(size)
-    taps = np.asarray(job.inputs[1].numpy()).transpose(2, 3, 1, 0)
+    taps = np.asarray(task.inputs[1].numpy()).transpose(2, 3, 1, 0)
     weights = np.kron(filters, filters).astype(np.float32) @ taps.reshape(9, -1)
     weights = weights.reshape(-1, 1, 1, 1, *taps.shape[2:])
 
@@ -75,13 +75,13 @@ def convolve(job: Job, windows: Sequence[Window], size: int) -> None:
     spread, mixed = (
         _planes(len(weights), (images, *tiles[1:], depth)) for depth in (data.shape[-1], width)
     )
-    kernel, writer = job.start(order)
+    kernel, writer = task.start(order)
     writer = writer.rearranged(lambda view: view.permute(order))
 
     def transform_and_mix(spreading: Kernel, mixing: Kernel, source: View) -> None:
         _transform_input(spreading, source, spread, windows, forward, lanes)
         plain = Writer(mixed, Fused([], lambda _, values: values[0], 0))
-        contract(job, mixing, plain, spread, View.constant(weights), [Window()] * 3)
+        contract(task, mixing, plain, spread, View.constant(weights), [Window()] * 3)
 
     if images == batch:
         steps = Kernel("winograd_in", spread), Kernel("winograd", mixed)
@@ -99,7 +99,7 @@ def convolve(job: Job, windows: Sequence[Window], size: int) -> None:
             _transform_output(kernel, writer, mixed, backward, lanes)
         kernel.macs *= parts
     for step in steps:
-        job.launch(step)
+        task.launch(step)
 
 
 def _images_at_once(tiles: tuple[Size, ...], tile_bytes: int) -> Size:

@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tvm_prep
+from tests.runtime.samples import (
+    assert_is_dense,
+    assert_same,
+    compiled_dense,
+    dense,
+    parse,
+    session,
+)
+from tvm_prep import ConfigError, InputError, VerificationError
+from tvm_prep.pipeline import stage_builder as building
+
+
+def test_both_the_graph_and_the_code_are_verified():
+    verification = compiled_dense().report.to_dict()["verification"]
+    assert verification["status"] == "passed"
+    assert [(check["what"], check["name"]) for check in verification["outputs"]] == [
+        (what, name) for what in ("prepared graph", "compiled code") for name in ("y", "best")
+    ]
+
+
+def test_wrong_code_fails_verification(monkeypatch):
+    build = building.build
+
+    def with_wrong_weights(*given):
+        built = build(*given)
+        return replace(built, weights=[weight * 1.01 for weight in built.weights])
+
+    monkeypatch.setattr(building, "build", with_wrong_weights)
+    with pytest.raises(VerificationError, match=r"compiled code differs.*output 'y'"):
+        tvm_prep.compile(dense(), split="never")
+
+
+def test_without_verification_the_report_says_so(capfd):
+    model = dense(rows="rows")
+    before = model.SerializeToString()
+    compiled = tvm_prep.compile(model, dims={"rows": 64}, verify=False)
+    assert compiled.report.to_dict()["verification"]["status"] == "skipped"
+    assert model.SerializeToString() == before
+    assert capfd.readouterr() == ("", "")
+    assert_is_dense(compiled)
+
+
+def test_every_open_dimension_is_named():
+    model = parse("g (float[batch, 3] a, float[1, ?] b) => (float[batch, 3] y) { y = Add(a, b) }")
+    with pytest.raises(InputError, match=r"a\[0\] \(batch\), b\[1\].*`shapes`"):
+        tvm_prep.compile(model)
+
+
+def test_wrong_arguments_are_refused_before_the_model_is_read():
+    for wrong in ({"threads": 0}, {"target": "cuda"}, {"shape": {}}):
+        with pytest.raises(ConfigError):
+            tvm_prep.compile("unread.onnx", **wrong)
+
+
+def test_an_unused_input_of_a_type_that_tvm_lacks_is_no_obstacle():
+    model = parse("g (float[2] x, string[1] unused) => (float[2] y) { y = Neg(x) }")
+    feeds = {"x": np.ones(2, np.float32), "unused": np.array(["a"])}
+    assert tvm_prep.compile(model, split="never").run(None, feeds)[0].tolist() == [-1, -1]
+
+
+def test_outputs_that_need_no_computation():
+    model = parse(
+        """g (float[2, 3] x, float[1] unused) => (float[2, 3] x, int64[2] size) {
+            size = Shape(x)
+        }"""
+    )
+    feeds = {"x": np.ones((2, 3), np.float32), "unused": np.ones(1, np.float32)}
+    assert_same(tvm_prep.compile(model).run(None, feeds), session(model).run(None, feeds))

@@ -1,0 +1,78 @@
+"""From a key in a YAML file to the keyword of the same name."""
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from tvm_prep.batch.config.document import Faults, YamlNode
+from tvm_prep.batch.config.text import parse_shape, parse_value
+from tvm_prep.errors import ConfigError
+from tvm_prep.options import did_you_mean, parse_options
+
+
+def known_entries(
+    mapping: dict[str, YamlNode], known: Collection[str], noun: str, faults: Faults
+) -> Iterator[tuple[str, YamlNode]]:
+    """The entries that have a known key and a value. The others become faults."""
+    for key, node in mapping.items():
+        if key not in known:
+            faults.add(node.line, f"Unknown {noun} {key!r}. {did_you_mean(key.lower(), known)}")
+        elif node.value is None:
+            faults.add(node.line, f"`{key}` has no value. Give it one, or delete the line.")
+        else:
+            yield key, node
+
+
+def read_option(key: str, node: YamlNode, folder: Path) -> Any:
+    """The checked value of an option. Paths in it are relative to `folder`."""
+    if key == "shapes":
+        variants = [_shapes(variant) for variant in node.one_or_many()]
+        value = variants if isinstance(node.value, list) else variants[0]
+    elif key == "values" and isinstance(node.value, dict):
+        value = {
+            name: parse_value(given, folder) if isinstance(given, str) else given
+            for name, given in node.plain().items()
+        }
+    elif key == "samples":
+        value = [_sample(item.plain(), folder) for item in node.one_or_many()]
+    elif key == "rules":
+        value = [_rule(item.plain(), folder) for item in node.one_or_many()]
+    elif key == "pin" and isinstance(node.value, list):
+        # Exporters often name values by number.
+        value = [item.text or item.plain() for item in node.value]
+    else:
+        value = node.plain()
+    parse_options(**{key: value})
+    return value
+
+
+def locate(text: str, folder: Path) -> Path:
+    """A path as written in a file in `folder`, perhaps on Windows."""
+    if "\0" in text:
+        raise ConfigError(f"The path {text!r} has a null character. Put it in single quotes.")
+    path = folder / os.path.expanduser(text)  # noqa: PTH111 (pathlib raises for an unknown user)
+    if "\\" in text and not os.path.lexists(path):
+        return locate(text.replace("\\", "/"), folder)
+    return path
+
+
+def _shapes(variant: YamlNode) -> Any:
+    if not isinstance(variant.value, dict):
+        raise ConfigError("Option shapes: name each input, as in `shapes: {x: [1, 3, 48, 320]}`.")
+    # From the text, because YAML reads the shape 0x10 as sixteen.
+    return {
+        name: node.plain() if node.text is None or node.value is None else parse_shape(node.text)
+        for name, node in variant.value.items()
+    }
+
+
+def _sample(given: Any, folder: Path) -> Any:
+    return str(locate(given, folder)) if isinstance(given, str) else given
+
+
+def _rule(given: Any, folder: Path) -> str:
+    home, _, name = given.rpartition(":") if isinstance(given, str) else ("", "", "")
+    if not home or not name:
+        raise ConfigError(f"Option rules: write {given!r} as 'module:name' or 'file.py:name'.")
+    return f"{locate(home, folder)}:{name}" if home.endswith(".py") else given

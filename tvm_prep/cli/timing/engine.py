@@ -1,0 +1,114 @@
+"""An engine in a process of its own. Idle workers spin for a while, and would slow a neighbour."""
+
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from tvm_prep.cli.timing.runners import TimedRunner
+from tvm_prep.errors import PrepError
+from tvm_prep.runtime.sequence_files import gather_sequences, spread_sequences
+
+# Longer than ONNX Runtime, OpenVINO and TVM spin after their last call.
+_SETTLING_SECONDS = 0.05
+
+
+class EngineError(PrepError):
+    """An engine cannot load or run the model."""
+
+
+class Engine:
+    """`runner` is `module:function`, of a function like those in `runners`."""
+
+    def __init__(
+        self, name: str, runner: str, model: Path | str, threads: int, folder: Path
+    ) -> None:
+        self.name, self._threads = name, threads
+        self._file = folder / f"{runner.replace(':', '.')}.npz"
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__, runner, str(model), str(threads)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"TVM_NUM_THREADS": str(threads), "TVM_BIND_THREADS": "0"},
+        )
+
+    def run(self, feeds: dict[str, Any]) -> list[np.ndarray]:
+        """The outputs. Later measurements use these inputs."""
+        arrays: dict[str, Any] = spread_sequences(feeds)
+        np.savez(self._file, **arrays)
+        self._ask("run", str(self._file), [k for k, v in feeds.items() if isinstance(v, list)])
+        with np.load(self._file) as outputs:
+            return list(outputs.values())
+
+    def milliseconds(self, seconds: float) -> float:
+        """The median of the runs that fit into `seconds`."""
+        time.sleep(_SETTLING_SECONDS * (self._threads > 1))
+        return self._ask("time", seconds)
+
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+    def _ask(self, *request: Any) -> Any:
+        assert self._process.stdout is not None
+        try:
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+            answer = json.loads(self._process.stdout.readline())
+        except (BrokenPipeError, json.JSONDecodeError):
+            raise EngineError(f"{self.name} ended with status {self._process.wait()}.") from None
+        if "error" in answer:
+            raise EngineError(f"{self.name} cannot run the model: {answer['error']}")
+        return answer["result"]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+def median_milliseconds(run: TimedRunner, feeds: dict[str, Any], seconds: float) -> float:
+    run(feeds)  # Another engine has had the caches meanwhile.
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not times or time.perf_counter() < deadline:
+        started = time.perf_counter()
+        run(feeds)
+        times.append(time.perf_counter() - started)
+    return 1000 * statistics.median(times)
+
+
+def _serve(runner: str, model: str, threads: int) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
+    home, _, function = runner.partition(":")
+    run, feeds = None, {}
+    for line in sys.stdin:
+        request, argument, *more = json.loads(line)
+        answer: dict[str, Any] = {"result": None}
+        try:
+            run = run or getattr(importlib.import_module(home), function)(Path(model), threads)
+            if request == "run":
+                feeds = gather_sequences(dict(np.load(argument)), more[0])
+                outputs = spread_sequences({str(i): output for i, output in enumerate(run(feeds))})
+                np.savez(
+                    argument, *(a.astype(str) if a.dtype == object else a for a in outputs.values())
+                )
+            else:
+                answer["result"] = median_milliseconds(run, feeds, argument)
+        except Exception as error:  # Each library has its own.
+            answer["error"] = " ".join(str(error).split())[:300]
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -1,0 +1,1 @@
+"""Writing the code that was planned, compiling it and linking it."""

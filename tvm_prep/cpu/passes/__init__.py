@@ -1,0 +1,1 @@
+"""The passes that decide what runs: reading Relax, fusing and planning."""

@@ -1,0 +1,102 @@
+"""The graph between Relax and the kernels: tensors, and four kinds of node."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvm_prep.cpu.kernels.task import Compute, KernelTask
+from tvm_prep.cpu.layout import Shape, View
+
+
+@dataclass(eq=False)
+class Tensor:
+    shape: Shape
+    dtype: str
+    array: np.ndarray | None = None  # the value, where it is a constant
+
+    @classmethod
+    def constant(cls, array: np.ndarray) -> "Tensor":
+        return cls(array.shape, str(array.dtype), array)
+
+
+@dataclass(eq=False)
+class Alias:
+    """Another view of the same storage. `arrange` may ask for a row-major copy with None."""
+
+    inputs: list[Tensor]
+    output: Tensor
+    arrange: Callable[[View], View | None]
+
+
+@dataclass(eq=False)
+class Elementwise:
+    """A function of inputs that all have the output's shape."""
+
+    inputs: list[Tensor]
+    output: Tensor
+    compute: Compute
+    vectorises: bool = True
+    steps: bool = False  # jumps, as floor does, so the last bit of an input can matter
+
+
+@dataclass(eq=False)
+class Anchor:
+    """An operator with a kernel of its own, into which elementwise neighbours can be fused."""
+
+    inputs: list[Tensor]
+    output: Tensor
+    name: str
+    emit: Callable[[KernelTask], None]
+    fuses_after: bool = True
+    fuses_before: bool = False
+
+
+@dataclass(eq=False)
+class Opaque:
+    """A Relax binding that stays as it is. `variables` names each of its inputs."""
+
+    inputs: list[Tensor]
+    variables: list[Any]
+    binding: Any
+
+
+Node = Alias | Elementwise | Anchor | Opaque
+
+
+class Graph:
+    """Nodes in an order in which they can run."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.external: dict[Tensor, Any] = {}  # tensors that a Relax variable holds
+        self.results: dict[Any, Tensor] = {}  # variables that later code reads
+        self.names: dict[Tensor, list[str]] = defaultdict(list)  # of the variables that hold each
+        self.before_cast: dict[Tensor, Tensor] = {}  # for each int32 that is a widened byte
+
+    def add(self, node: Alias | Elementwise | Anchor) -> Tensor:
+        self.nodes.append(node)
+        return node.output
+
+    def alias(self, source: Tensor, shape: Shape, arrange: Callable[[View], View | None]) -> Tensor:
+        if source.array is not None:
+            view = arrange(View.constant(source.array))
+            if view is not None and (array := view.numpy()) is not None:
+                return Tensor.constant(array)
+        return self.add(Alias([source], Tensor(shape, source.dtype), arrange))
+
+    def reshape(self, source: Tensor, shape: Shape) -> Tensor:
+        if source.shape == shape:
+            return source
+        return self.alias(source, shape, lambda view: view.reshape(shape))
+
+    def elementwise(self, compute: Compute, *inputs: Tensor, dtype: str | None = None) -> Tensor:
+        """`compute` of the inputs, which are broadcast to the shape of the first."""
+        shape = inputs[0].shape
+        operands = [
+            item if item.shape == shape else self.alias(item, shape, lambda v: v.broadcast(shape))
+            for item in inputs
+        ]
+        return self.add(Elementwise(operands, Tensor(shape, dtype or inputs[0].dtype), compute))

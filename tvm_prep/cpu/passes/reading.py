@@ -1,0 +1,191 @@
+"""Read a Relax dataflow block into a graph. What no kernel covers stays an opaque binding."""
+
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from tvm_prep.cpu.expressions import IMMEDIATES, Load, call_name, element_type, rebuild, walk
+from tvm_prep.cpu.formula import Access, Formula, read_formula
+from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.gathering import gather
+from tvm_prep.cpu.kernels.vector_math import fast_operation, vectorises
+from tvm_prep.cpu.layout import Shape
+from tvm_prep.cpu.passes.graph import Anchor, Elementwise, Graph, Opaque, Tensor
+from tvm_prep.cpu.passes.readers import READERS, RelaxCall
+from tvm_prep.cpu.tir_sizes import Expr, size_of
+from tvm_prep.runtime.tensors import array_view
+
+_DTYPES = {"bool", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_ROUNDINGS = ("ceil", "floor", "fmod", "nearbyint", "round", "trunc")
+
+
+class Reader:
+    def __init__(self, mod: tvm.IRModule) -> None:
+        self.graph = Graph()
+        self._mod = mod
+        self._tensors: dict[Any, Tensor] = {}
+        self._fields: dict[Any, list[Tensor]] = {}  # of tuples that are only taken apart
+        self._whole_tuples: set[Any] = set()
+
+    def read(self, block: Any) -> Graph:
+        for binding in block.bindings:
+            if not isinstance(binding.value, relax.TupleGetItem):
+                self._whole_tuples.update(relax.analysis.free_vars(binding.value))
+        for binding in block.bindings:
+            if not (isinstance(binding, relax.VarBinding) and self._translate(binding)):
+                used = [v for v in relax.analysis.free_vars(binding.value) if v in self._tensors]
+                self.graph.nodes.append(Opaque([self._tensors[v] for v in used], used, binding))
+            elif not isinstance(binding.var, relax.DataflowVar):
+                self.graph.results[binding.var] = self._tensors[binding.var]
+        return self.graph
+
+    def _translate(self, binding: Any) -> bool:
+        variable, value = binding.var, binding.value
+        if isinstance(variable.ty, relax.TupleType):
+            if variable in self._whole_tuples or not isinstance(variable, relax.DataflowVar):
+                return False
+        elif _declared(variable.ty) is None:
+            return False
+        result: Tensor | list[Tensor] | None = None
+        if isinstance(value, relax.TupleGetItem) and value.tuple_value in self._fields:
+            result = self._fields[value.tuple_value][value.index]
+        elif isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op):
+            result = self._call(value, variable.ty)
+        elif isinstance(value, relax.Var | tvm.ir.GenericConst):
+            result = self._tensor(value)
+        if isinstance(result, list):
+            self._fields[variable] = result
+        elif result is not None:
+            self._tensors[variable] = result
+            self.graph.names[result].append(variable.name)
+        return result is not None
+
+    def _tensor(self, expr: Any) -> Tensor | None:
+        if expr not in self._tensors and (tensor := _declared(expr.ty)) is not None:
+            if isinstance(expr, tvm.ir.GenericConst):
+                tensor.array = array_view(expr.value)
+            else:
+                self.graph.external[tensor] = expr
+            self._tensors[expr] = tensor
+        return self._tensors.get(expr)
+
+    def _call(self, call: Any, result: Any) -> Tensor | list[Tensor] | None:
+        types = result.fields if isinstance(result, relax.TupleType) else [result]
+        outputs = [tensor for tensor in map(_declared, types) if tensor is not None]
+        name = str(call.op.name)
+        if len(outputs) != len(types) or (name not in READERS and name != "relax.call_tir"):
+            return None
+        arguments = [
+            field
+            for argument in call.args
+            for field in (argument.fields if isinstance(argument, relax.Tuple) else [argument])
+        ]
+        given = [self._tensor(a) for a in arguments if isinstance(a.ty, relax.TensorType)]
+        inputs = [tensor for tensor in given if tensor is not None]
+        if len(inputs) != len(given) or any(isinstance(a.ty, relax.TupleType) for a in arguments):
+            return None
+        if name in READERS:
+            return READERS[name](self.graph, RelaxCall(name, call.attrs, inputs, outputs))
+        if isinstance(result, relax.TupleType):
+            return None
+        shapes = [self._tensors[a].shape if a in self._tensors else a for a in arguments[1:]]
+        formula = read_formula(self._mod[arguments[0]], [*shapes, outputs[0].shape])
+        if formula is None:
+            return None
+        return self._formula(formula, inputs, outputs[0], arguments[0].name_hint)
+
+    def _formula(self, formula: Formula, inputs: list[Tensor], output: Tensor, name: str) -> Tensor:
+        folded = _folded(formula, inputs, output)
+        if folded is not None:
+            return folded
+        items = list(walk(formula.value, into_loads=False))
+        loads = [item for item in items if isinstance(item, Load)]
+        accesses = [formula.access(load) for load in loads]
+        if formula.uses_axes(formula.value, into_loads=False) or None in accesses:
+            name = name.rstrip("0123456789")
+            return self.graph.add(
+                Anchor(inputs, output, name, lambda task: gather(task, formula, name))
+            )
+        operands: dict[tuple[int, Access], Tensor] = {}
+        slots: dict[int, int] = {}
+        for load, access in zip(loads, accesses, strict=True):
+            assert access is not None
+            key = formula.buffer_of(load), access
+            if key not in operands:
+                operands[key] = self._accessed(inputs[key[0]], access, output.shape)
+            slots[tvm_ffi.structural_hash(load)] = list(operands).index(key)
+        if isinstance(formula.value, Load):
+            return next(iter(operands.values()))
+
+        def compute(kernel: Kernel, values: list[Expr]) -> Expr:
+            return rebuild(
+                formula.value,
+                lambda item: (
+                    values[slots[tvm_ffi.structural_hash(item)]] if isinstance(item, Load) else item
+                ),
+                lambda expr, given: fast_operation(kernel, expr, given),
+            )
+
+        steps = not output.dtype.startswith("float") or any(
+            isinstance(item, _COMPARISONS) or call_name(item) in _ROUNDINGS for item in items
+        )
+        vector = all(map(vectorises, items))
+        widens = isinstance(formula.value, tirx.Cast) and isinstance(formula.value.value, Load)
+        if widens and output.dtype == "int32" and inputs[0].dtype in ("int8", "uint8"):
+            (self.graph.before_cast[output],) = operands.values()
+        return self.graph.add(Elementwise(list(operands.values()), output, compute, vector, steps))
+
+    def _accessed(self, source: Tensor, access: Access, shape: Shape) -> Tensor:
+        in_place = source.shape == shape and all(
+            start == 0 and all(step == (i == j) or shape[j] == 1 for j, step in enumerate(row))
+            for i, (row, start) in enumerate(zip(access.steps, access.starts, strict=True))
+        )
+        if in_place:
+            return source
+        return self.graph.alias(
+            source, shape, lambda v: v.affine(shape, access.steps, access.starts)
+        )
+
+
+def _declared(kind: Any) -> Tensor | None:
+    """A tensor of this Relax type, if kernels can handle one."""
+    if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
+        return None
+    shape = tuple(map(size_of, kind.shape.values))
+    dtype = str(getattr(kind.dtype, "dtype", None))
+    return Tensor(shape, dtype) if dtype in _DTYPES and 0 not in shape else None
+
+
+def _folded(formula: Formula, inputs: list[Tensor], output: Tensor) -> Tensor | None:
+    """The value of a small operator on constants. The importer writes these for Clip and Gather."""
+    arrays = [tensor.array for tensor in inputs if tensor.array is not None]
+    shape = [extent for extent in output.shape if isinstance(extent, int)]
+    if len(arrays) != len(inputs) or len(shape) != len(output.shape) or np.prod(shape) > 8:
+        return None
+    simplify = tvm.sym.Analyzer().simplify
+    result = np.zeros(shape, output.dtype)
+
+    def leaf(item: Any) -> Expr:
+        if not isinstance(item, Load):
+            return positions.get(item, item)
+        at = tuple(simplify(rebuild(position, leaf)).value for position in item.indices)
+        if min(at, default=0) < 0:
+            raise IndexError(at)
+        return tirx.const(arrays[formula.buffer_of(item)][at].item(), element_type(item))
+
+    for index in np.ndindex(*shape):
+        positions = {a: tirx.const(i, "int64") for a, i in zip(formula.axes, index, strict=True)}
+        try:
+            value = simplify(rebuild(formula.value, leaf))
+        except Exception:  # Not a constant, or an error that belongs to run time.
+            return None
+        if not isinstance(value, IMMEDIATES):
+            return None
+        result[index] = value.value
+    return Tensor.constant(result)

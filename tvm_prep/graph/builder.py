@@ -1,0 +1,122 @@
+"""Making nodes and constants, and putting them in the place of old ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.inference import infer_node
+from tvm_prep.graph.names import fresh_name
+from tvm_prep.graph.nodes import dims_of, dtype_of, is_used, subgraphs, within
+from tvm_prep.graph.parts import copy_node
+
+
+class Builder:
+    """Adds nodes just before `node`, each with its output type and shape already inferred."""
+
+    def __init__(self, model: ir.Model, node: ir.Node) -> None:
+        self.model = model
+        self._node = node
+
+    def constant(self, array: Any, like: ir.Value | None = None) -> ir.Value:
+        """A new initializer, of the dtype of `like` if that is given."""
+        dtype = None if like is None else dtype_of(like)
+        return add_constant(self.model, np.asarray(array, dtype), f"{self._node.name}_constant")
+
+    def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """A standard operator's output. Inputs that are not values or None become constants."""
+        return self._add(op_type, inputs, attributes, 1, f"{self._node.name}_{op_type}")[0]
+
+    def math(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """`op`, where numbers and arrays take the dtype of the last input that is a value."""
+        like = [value for value in inputs if isinstance(value, ir.Value)][-1]
+        typed = (v if isinstance(v, ir.Value) else self.constant(v, like) for v in inputs)
+        return self.op(op_type, *typed, **attributes)
+
+    def cast(self, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+        return value if value.dtype == dtype else self.op("Cast", value, to=dtype)
+
+    def widened(self, value: ir.Value) -> ir.Value:
+        """As float32, unless it is float64."""
+        return value if value.dtype == ir.DataType.DOUBLE else self.cast(value, ir.DataType.FLOAT)
+
+    def size(self, value: ir.Value, axis: int) -> ir.Value:
+        """One dimension, as a vector of one element."""
+        if (shape := dims_of(value)) and shape[axis] is not None:
+            return self.constant([shape[axis]])
+        return self.op("Gather", self.op("Shape", value), [axis])
+
+    def copy(self, *inputs: Any, **changes: Any) -> Sequence[ir.Value]:
+        """The node again, with other inputs if any are given. None removes an attribute."""
+        node = self._node
+        attributes = {**node.attributes, **changes}
+        outputs = self._add(
+            node.op_type, inputs or node.inputs, attributes, len(node.outputs), str(node.name)
+        )
+        for new, old in zip(outputs, node.outputs, strict=True):
+            new.name = old.name
+        return outputs
+
+    def inline(self, graph: ir.Graph, inputs: Sequence[ir.Value | None]) -> list[ir.Value]:
+        """Add a copy of a subgraph's nodes that reads `inputs`, and return its outputs."""
+        copies = {old: new for old, new in zip(graph.inputs, inputs, strict=True) if new}
+        for name, value in graph.initializers.items():
+            if value.const_value is not None:
+                copies[value] = add_constant(self.model, value.const_value, name)
+        for node in graph:
+            copy = copy_node(node, copies)
+            for value in (value for inner in within(copy) for value in inner.outputs):
+                value.shape = None  # What held for every iteration says too little about this one.
+            self.insert(copy)
+        return [copies.get(value, value) for value in graph.outputs]
+
+    def insert(self, node: ir.Node) -> None:
+        """Add a node that was made elsewhere."""
+        self._node.prepend(node)
+        infer_node(node, self.model)
+
+    def _add(
+        self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int, name: str
+    ) -> Sequence[ir.Value]:
+        values = [
+            value if value is None or isinstance(value, ir.Value) else self.constant(value)
+            for value in inputs
+        ]
+        given = {key: value for key, value in attributes.items() if value is not None}
+        outputs = [ir.Value(name=f"{name}_output") for _ in range(count)]
+        self.insert(ir.node(op_type, values, given, outputs=outputs, name=name))
+        return outputs
+
+
+def add_constant(model: ir.Model, data: np.ndarray | ir.TensorProtocol, name: str) -> ir.Value:
+    """A new initializer of the main graph, where every subgraph can see it too."""
+    tensor = ir.tensor(data) if isinstance(data, np.ndarray) else data
+    value = ir.val(fresh_name(name, model.graph.initializers), const_value=tensor)
+    model.graph.register_initializer(value)
+    return value
+
+
+def replace_node(node: ir.Node, replacements: Sequence[ir.Value | None]) -> None:
+    """Remove `node`, and send its readers to `replacements`. Graph outputs keep their names."""
+    graph = node.graph
+    assert graph is not None
+    padded = [*replacements, *[None] * (len(node.outputs) - len(replacements))]
+    for old, new in zip(node.outputs, padded, strict=True):
+        if new is None:
+            if is_used(old):
+                raise ValueError(f"nothing replaces the output {old.name!r}")
+            continue
+        if old.is_graph_output():
+            shape = old.shape if new.shape is None else new.shape
+            alias = ir.Value(name=old.name, type=new.type or old.type, shape=shape)
+            node.prepend(ir.node("Identity", [new], outputs=[alias], name=old.name))
+            for index, output in enumerate(graph.outputs):
+                if output is old:
+                    graph.outputs[index] = alias
+        old.replace_all_uses_with(new)
+    # Nodes inside a removed subgraph would otherwise still count as readers of outer values.
+    for inner in [inner for branch in subgraphs(node) for inner in branch.all_nodes()]:
+        for index in range(len(inner.inputs)):
+            inner.replace_input_with(index, None)
+    graph.remove(node, safe=True)

@@ -1,0 +1,227 @@
+"""Running an ONNX model as it stands: on ONNX Runtime, or else on `onnx.reference`."""
+
+import re
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from tvm_prep.graph.exact_kernels import with_exact_kernels
+from tvm_prep.graph.nodes import attribute, detached, dims_of, first_line, operand, sources
+from tvm_prep.graph.parts import part_of, up_to
+from tvm_prep.graph.quiet import quiet
+from tvm_prep.graph.skeleton import skeleton
+from tvm_prep.graph.writing import is_large
+from tvm_prep.runtime.host_engines import (
+    ONNX_RUNTIME,
+    REFERENCE,
+    onnxruntime_session,
+    reference_session,
+)
+
+# An array, a list of arrays for a sequence, or None for an optional value that is absent.
+Feeds = Mapping[str, Any]
+
+
+class HostError(Exception):
+    """The host cannot load or run a model."""
+
+
+def _same_padding_with_dilation(node: ir.Node) -> bool:
+    same = attribute(node, "auto_pad", "").startswith("SAME")
+    return same and node.op_type != "ConvTranspose" and max(attribute(node, "dilations", [1])) > 1
+
+
+def _same_padding_with_long_strides(node: ir.Node) -> bool:
+    """Where a Conv's padding comes out negative, ONNX Runtime crops the input."""
+    if node.op_type != "Conv" or not attribute(node, "auto_pad", "").startswith("SAME"):
+        return False
+    kernel = attribute(node, "kernel_shape") or (dims_of(node.inputs[1]) or [])[2:]
+    pairs = zip(attribute(node, "strides", ()), kernel, strict=False)
+    return any(size and stride > size + 2 for stride, size in pairs)
+
+
+def _crop_and_resize(node: ir.Node) -> bool:
+    """ONNX Runtime ignores the `roi` of an axis that keeps its size."""
+    return attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+
+
+def _zero_point_for_each_filter(node: ir.Node) -> bool:
+    return node.op_type == "ConvInteger" and dims_of(operand(node, 3)) not in (None, [], [1])
+
+
+def _type_without_numpy_form(node: ir.Node) -> bool:
+    ends = (
+        v
+        for v in (*node.inputs, *node.outputs)
+        if v and (v.is_graph_input() or v.is_graph_output())
+    )
+    return any(v.dtype is not None and v.dtype.numpy().kind == "V" for v in ends)
+
+
+def counts_overhang(node: ir.Node) -> bool:
+    """With no `pads`, the standard's tests average over all of a `ceil_mode` window."""
+    padded = "pads" in node.attributes or attribute(node, "auto_pad", "NOTSET") != "NOTSET"
+    return not padded and all(attribute(node, name) for name in ("ceil_mode", "count_include_pad"))
+
+
+def _masked_attention(node: ir.Node) -> bool:
+    """ONNX Runtime masks scores with a finite number, and does not pad a short mask."""
+    if node.op_type != "Attention":
+        return False
+    shows_scores = len(node.outputs) > 3 and attribute(node, "qk_matmul_output_mode", 0) > 0
+    return shows_scores or (operand(node, 3) is not None and operand(node, 6) is not None)
+
+
+def _unpooling_of_many_axes(node: ir.Node) -> bool:
+    return node.op_type == "MaxUnpool" and len(attribute(node, "kernel_shape")) > 3
+
+
+def _col2im_of_volumes(node: ir.Node) -> bool:
+    """Beyond two spatial axes, ONNX Runtime is right only for the first of a batch."""
+    return node.op_type == "Col2Im" and dims_of(node.inputs[1]) not in (None, [2])
+
+
+def _extreme_of_no_booleans(node: ir.Node) -> bool:
+    x = node.inputs[0] if node.op_type in ("ReduceMax", "ReduceMin") else None
+    return x is not None and x.dtype == ir.DataType.BOOL and 0 in (dims_of(x) or ())
+
+
+# Where ONNX Runtime loads a model but does not give the standard's answer, the standard decides.
+_ONNX_RUNTIME_DEPARTURES = (
+    _same_padding_with_dilation,
+    _same_padding_with_long_strides,
+    _crop_and_resize,
+    _type_without_numpy_form,
+    counts_overhang,
+    _masked_attention,
+    _unpooling_of_many_axes,
+    _col2im_of_volumes,
+    _extreme_of_no_booleans,
+    _zero_point_for_each_filter,
+)
+
+
+class HostModel:
+    """A model loaded on the host, with graph optimisation off unless asked for."""
+
+    def __init__(self, model: ir.Model, *, optimised: bool = False) -> None:
+        self.engine = ONNX_RUNTIME
+        self._inputs = [str(value.name) for value in model.graph.inputs]
+        self._session: Any = None
+        refusal = None
+        nodes = (node for node in model.graph.all_nodes() if not node.domain)
+        if not any(departs(node) for node in nodes for departs in _ONNX_RUNTIME_DEPARTURES):
+            try:
+                self._session = _onnxruntime_session(model, optimised)
+                return
+            except Exception as error:  # ONNX Runtime's exceptions share no base class.
+                refusal = error
+        try:
+            self.engine = REFERENCE
+            self._session = reference_session(ir.serde.serialize_model(model))
+        except Exception as error:
+            raise HostError(first_line(refusal or error)) from None
+
+    def run(self, feeds: Feeds) -> list[Any]:
+        """Feeds that the model does not take are left out."""
+        try:
+            with np.errstate(all="ignore"):
+                outputs = self._session.run(None, {name: feeds[name] for name in self._inputs})
+        except Exception as error:
+            raise HostError(first_line(error)) from None
+        return [o if o is None or isinstance(o, list) else np.asarray(o) for o in outputs]
+
+
+def observe(
+    model: ir.Model, values: Sequence[ir.Value], samples: Sequence[Feeds]
+) -> list[list[Any]]:
+    """For each sample, what these values of the main graph hold."""
+    part = up_to(model, values)
+    for value in part.graph.outputs:
+        value.shape = value.shape if value.is_graph_input() else None
+    host = HostModel(part)
+    return [host.run(sample) for sample in samples]
+
+
+def onnxruntime_types(
+    node: ir.Node, model: ir.Model, shape_of: Callable[[ir.Value], ir.Shape | None]
+) -> list[tuple[ir.TypeProtocol | None, ir.Shape | None]]:
+    """What ONNX Runtime infers for a node's outputs. It knows more operators than ONNX does."""
+    found: dict[str | None, Any] = {}
+    if all(value.type is not None for value in sources(node)):
+        outputs = [value for value in node.outputs if value.name]
+        alone = part_of(model, [node], outputs, lambda v: None if v in outputs else shape_of(v))
+        try:
+            session = onnxruntime_session(
+                skeleton(for_onnxruntime(alone)).SerializeToString(), threads=1
+            )
+            found = {output.name: output for output in session.get_outputs()}
+        except Exception:  # Whatever follows the node then stays on the host.
+            pass
+    types: list[tuple[ir.TypeProtocol | None, ir.Shape | None]] = []
+    for output in (found.get(value.name) for value in node.outputs):
+        if output is None or not (match := re.fullmatch(r"(seq\()?tensor\((\w+)\)+", output.type)):
+            types.append((None, None))
+            continue
+        kind = ir.TensorType(ir.DataType[match[2].upper()])
+        # A scalar and a tensor of unknown rank both come as [].
+        shape = ir.Shape(output.shape) if output.shape else None
+        types.append((ir.SequenceType(kind) if match[1] else kind, shape))
+    return types
+
+
+def evaluate(node: ir.Node, inputs: list[np.ndarray | None], model: ir.Model) -> list[Any] | None:
+    """The outputs of one node on known inputs; None if neither engine can compute them."""
+    feeds = {f"i{index}": array for index, array in enumerate(inputs) if array is not None}
+    proto = detached(node)
+    graph = onnx.helper.make_graph(
+        [proto],
+        "fold",
+        [
+            onnx.helper.make_tensor_value_info(
+                name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+            )
+            for name, array in feeds.items()
+        ],
+        [onnx.ValueInfoProto(name=name) for name in proto.output if name],
+    )
+    opsets = [onnx.helper.make_opsetid("", model.opset_imports[""])]
+    alone = onnx.helper.make_model_gen_version(graph, opset_imports=opsets)
+    try:
+        session = onnxruntime_session(alone.SerializeToString(), threads=1)
+    except Exception:
+        session = None
+    engines: list[Callable[[], Any]] = [lambda: reference_session(alone)]
+    if session is not None and not any(departs(node) for departs in _ONNX_RUNTIME_DEPARTURES):
+        engines.insert(0, lambda: session)
+    for engine in engines:
+        try:
+            with quiet():
+                return list(engine().run(None, feeds))
+        except Exception:  # The node stays, and shape inference or the importer explains why.
+            continue
+    return None
+
+
+def for_onnxruntime(model: ir.Model) -> ir.Model:
+    """Exporters stamp the newest IR version, which ONNX Runtime may not know yet."""
+    model = with_exact_kernels(model)
+    opsets = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
+    needed = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+    version = min(model.ir_version, max(needed, 10))
+    return ir.Model(model.graph, ir_version=version, functions=list(model.functions.values()))
+
+
+def _onnxruntime_session(model: ir.Model, optimised: bool) -> Any:
+    view, level = for_onnxruntime(model), "ENABLE_ALL" if optimised else "DISABLE_ALL"
+    if not is_large(model):
+        return onnxruntime_session(ir.serde.serialize_model(view).SerializeToString(), level)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        ir.save(view, path, external_data="weights", size_threshold_bytes=4096)
+        return onnxruntime_session(str(path), level)

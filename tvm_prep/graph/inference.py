@@ -1,0 +1,152 @@
+"""Types and shapes, worked out one node at a time so that folding can keep step with them."""
+
+import math
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+
+from tvm_prep.errors import InvalidModelError
+from tvm_prep.graph.nodes import (
+    constant,
+    declaration,
+    describe,
+    detached,
+    first_line,
+    schema_of,
+    subgraphs,
+)
+from tvm_prep.graph.skeleton import LARGEST_OPERAND
+
+# Earlier versions count a `ceil_mode` window that starts in the padding. No runtime computes it.
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
+_FIRST_EXACT_POOL_OPSET = 22
+
+FAULT = "tvm_prep.fault"  # the key in a node's `meta`
+Inferred = tuple[ir.TypeProtocol | None, ir.Shape | None]
+
+
+class ShapeFault(InvalidModelError):
+    """A node cannot take the shapes or types that reach it."""
+
+
+def infer_graph(model: ir.Model) -> None:
+    for node in model.graph:
+        _infer_with_subgraphs(node, model)
+
+
+def _infer_with_subgraphs(node: ir.Node, model: ir.Model) -> None:
+    for graph in subgraphs(node):
+        for inner in graph:
+            _infer_with_subgraphs(inner, model)
+    infer_node(node, model)
+
+
+def infer_node(node: ir.Node, model: ir.Model) -> None:
+    """Annotate a node's outputs from its inputs.
+
+    A fault inside a subgraph is only noted on the node: an untaken branch may be invalid.
+    """
+    if (node.domain, node.op_type) == ("", "If"):
+        _join_branches(node)
+        return
+    try:
+        results = inferred_outputs(node, model, lambda value: value.shape)
+    except ShapeFault as fault:
+        if node.graph is model.graph:
+            raise
+        node.meta[FAULT] = fault
+        return
+    node.meta.pop(FAULT, None)
+    for value, (kind, shape) in zip(node.outputs, results or (), strict=False):
+        value.type, value.shape = kind or value.type, _refined(shape, value.shape)
+
+
+def inferred_outputs(
+    node: ir.Node, model: ir.Model, shape_of: Callable[[ir.Value], ir.Shape | None]
+) -> list[Inferred] | None:
+    """What ONNX makes of a node's outputs; None if it does not know the operator."""
+    schema = schema_of(node, model)
+    inputs = {f"i{index}": value for index, value in enumerate(node.inputs) if value is not None}
+    if schema is None or any(subgraphs(node)) or any(v.type is None for v in inputs.values()):
+        return None
+    if node.op_type in _POOLS and schema.since_version < _FIRST_EXACT_POOL_OPSET:
+        schema = onnx.defs.get_schema(node.op_type, _FIRST_EXACT_POOL_OPSET)
+    if node.op_type == "Pad" and "i3" in inputs and (axes := constant(inputs["i3"])) is not None:
+        # The standard allows int32 here, and its inference does not.
+        inputs["i3"] = ir.val("i3", const_value=ir.tensor(axes.astype("int64")))
+    if node.op_type in ("Conv", "ConvTranspose"):
+        _check_ranks(node, shape_of(inputs["i0"]), shape_of(inputs["i1"]))
+    try:
+        found = onnx.shape_inference.infer_node_outputs(
+            schema,
+            detached(node),
+            {name: declaration(name, v.type, shape_of(v)).type for name, v in inputs.items()},
+            {
+                name: ir.serde.serialize_tensor(value.const_value)
+                for name, value in inputs.items()
+                if value.const_value is not None and value.const_value.size <= LARGEST_OPERAND
+            },
+            opset_imports=[onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()],
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise shape_fault(node, first_line(error).split("] ")[-1]) from None
+    protos = (found.get(f"o{index}", onnx.TypeProto()) for index in range(len(node.outputs)))
+    results = [
+        (ir.serde.deserialize_type_proto_for_type(p), ir.serde.deserialize_type_proto_for_shape(p))
+        for p in protos
+    ]
+    if node.op_type == "Reshape":
+        _check_count(node, shape_of(inputs["i0"]), results[0][1])
+    return results
+
+
+def _check_ranks(node: ir.Node, data: ir.Shape | None, weights: ir.Shape | None) -> None:
+    """ONNX would blame the length of `dilations`."""
+    if data is not None and weights is not None and len(data) != len(weights):
+        raise shape_fault(node, f"its weights are for data of rank {len(weights)}, not {len(data)}")
+
+
+def _check_count(node: ir.Node, *shapes: ir.Shape | None) -> None:
+    counts = [math.prod(s.numpy()) for s in shapes if s is not None and s.is_static()]
+    if len(set(counts)) > 1:
+        raise shape_fault(node, f"{counts[0]} elements do not fill a shape of {counts[1]}")
+
+
+def shape_fault(node: ir.Node, cause: str) -> ShapeFault:
+    inputs = ", ".join(f"{value.name} {value.type}{value.shape}" for value in node.inputs if value)
+    return ShapeFault(f"{describe(node)} cannot take its inputs ({inputs}): {cause}.")
+
+
+def _refined(new: ir.Shape | None, old: ir.Shape | None) -> ir.Shape | None:
+    """The new shape, keeping what whole-graph inference had found out about its open parts."""
+    if new is None or old is None or len(new) != len(old):
+        return old if new is None else new
+    return ir.Shape(
+        [
+            size if isinstance(size, int) or (size.value and not isinstance(known, int)) else known
+            for size, known in zip(new, old, strict=True)
+        ]
+    )
+
+
+def _join_branches(node: ir.Node) -> None:
+    first, second = (graph.outputs for graph in subgraphs(node))
+    for value, one, other in zip(node.outputs, first, second, strict=False):
+        value.type = one.type or other.type or value.type
+        if one.shape is not None and other.shape is not None and len(one.shape) == len(other.shape):
+            pairs = zip(one.shape, other.shape, strict=True)
+            value.shape = _refined(ir.Shape([a if a == b else None for a, b in pairs]), value.shape)
+
+
+def forget_shapes(model: ir.Model) -> None:
+    """Drop every shape annotation but the inputs'. Exporters leave stale ones behind."""
+    for body in model.graph.subgraphs():
+        for value in body.inputs:
+            if value.shape is not None:
+                value.shape = ir.Shape([None] * len(value.shape))
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            value.shape = None
+            if not node.domain and not value.is_graph_output() and not list(subgraphs(node)):
+                value.type = None

@@ -1,0 +1,162 @@
+"""A model together with what the user said about its inputs, checked against each other."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from tvm_prep.errors import ConfigError, InputError, InvalidModelError, PrepError
+from tvm_prep.graph.inference import ShapeFault, forget_shapes, infer_graph
+from tvm_prep.graph.inputs.interface import TensorSpec, check_names, shape_text
+from tvm_prep.graph.inputs.optionals import with_required_inputs
+from tvm_prep.graph.inputs.samples import read_samples, read_values
+from tvm_prep.graph.inputs.shapes import open_dims, resolve_sequence, resolve_shapes
+from tvm_prep.graph.reading import Original
+from tvm_prep.options import Options
+
+
+@dataclass(frozen=True)
+class Request:
+    model: ir.Model
+    declared: list[TensorSpec]
+    inputs: list[TensorSpec]
+    values: dict[str, np.ndarray]
+    samples: list[dict[str, np.ndarray]]
+
+    @property
+    def open_dims(self) -> list[str]:
+        return open_dims(self.declared, self.inputs)
+
+    def require_static(self) -> None:
+        if self.open_dims:
+            # Asking for sizes would only lead the user to the same fault by a longer way.
+            if (fault := _fault_at(self.model, self.inputs)) and _fault_at(self.model):
+                raise self.blame(fault)
+            raise InputError(
+                f"These input dimensions have no size: {', '.join(self.open_dims)}. Give them one "
+                "with `shapes` (--shape NAME:1,3,48,320), `dims` or a sample."
+            )
+
+    def reference(self) -> ir.Model:
+        """The original model, free of the annotations that could stop it running on our inputs."""
+        model = self.model.clone()
+        forget_shapes(model)
+        for value, old, new in zip(model.graph.inputs, self.declared, self.inputs, strict=True):
+            if not new.is_tensor:
+                continue
+            # Open dimensions stay open: at a fixed size, an untaken branch may fail to load.
+            same_rank = old.shape is not None and len(old.shape) == len(new.shape or ())
+            shape = (old.shape if same_rank else new.shape) or ()
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
+        return model
+
+    def blame(self, fault: ShapeFault) -> PrepError:
+        """Whether a node that cannot take its inputs is the model's fault or the user's."""
+        chosen = [
+            f"{new.name} {shape_text(new.shape)}"
+            for old, new in zip(self.declared, self.inputs, strict=True)
+            if new.name in self.values or _sizes(old) != _sizes(new)
+        ]
+        if chosen and _fault_at(self.model) is None:
+            return InputError(
+                f"The model does not work with {', '.join(chosen)}: {fault} "
+                "Choose shapes and values that it accepts."
+            )
+        return InvalidModelError(f"The model is invalid as declared: {fault} {self._cure()}")
+
+    def _cure(self) -> str:
+        """Exporters of recurrent frameworks write both a sequence axis and a batch axis."""
+        suspects = [spec for spec in self.inputs if spec.is_tensor and spec.shape]
+        open_first = {s.name for s in self.declared if s.shape and not isinstance(s.shape[0], int)}
+        for chosen in (*([spec] for spec in suspects), suspects):
+            shorter = {
+                spec.name: [n if isinstance(n, int) else None for n in (spec.shape or ())[1:]]
+                for spec in chosen
+                if spec.name in open_first or (spec.shape or ())[0] == 1
+            }
+            trial = [
+                replace(s, shape=tuple(shorter[s.name])) if s.name in shorter else s
+                for s in self.inputs
+            ]
+            if shorter and _fault_at(self.model, trial) is None:
+                for shape in shorter.values():
+                    shape[:1] = [shape[0] or 1] if shape else []
+                written = {name: [n or -1 for n in shape] for name, shape in shorter.items()}
+                flags = " ".join(f"--shape {k}:{','.join(map(str, s))}" for k, s in written.items())
+                sized = (
+                    ""
+                    if all(None not in s for s in shorter.values())
+                    else ", with a size for each -1"
+                )
+                return (
+                    f"Input {', '.join(map(repr, shorter))} has an extra leading axis. Drop it "
+                    f"with shapes={json.dumps(written)} ({flags}){sized}."
+                )
+        return (
+            "If an input has the wrong rank, give the right shape with `shapes`; "
+            "otherwise export the model again."
+        )
+
+
+def read_request(original: Original, options: Options) -> Request:
+    if isinstance(options.shapes, tuple):
+        raise ConfigError(
+            f"`shapes` holds {len(options.shapes)} sets of shapes, and only `compile` takes "
+            "several. Give one set at a time."
+        )
+    model = _with_new_defaults(original, options)
+    if options.split == "never":
+        model = with_required_inputs(model)
+    declared = [TensorSpec.of(value) for value in model.graph.inputs]
+    shapes = {k: shape for k, shape in options.shapes.items() if k not in original.defaults}
+    check_names(shapes, [spec.name for spec in declared], "shapes")
+    values = read_values(
+        {k: value for k, value in options.values.items() if k not in original.defaults}, declared
+    )
+    samples = read_samples(options.samples, declared, values)
+    tensors = [spec for spec in declared if spec.is_tensor]
+    resolved = iter(
+        resolve_shapes(
+            tensors, shapes, options.dims, samples or [values], lambda: _fault_at(model) is not None
+        )
+    )
+    inputs = [
+        next(resolved) if spec.is_tensor else resolve_sequence(spec, shapes.get(spec.name), samples)
+        for spec in declared
+    ]
+    return Request(model, declared, inputs, values, samples)
+
+
+def _with_new_defaults(original: Original, options: Options) -> ir.Model:
+    """`values` may also replace the initializer that an input has as its default."""
+    given = {name: value for name, value in options.values.items() if name in original.defaults}
+    if not given:
+        return original.model
+    model = original.model.clone()
+    defaults = model.graph.initializers
+    for name, array in read_values(given, [TensorSpec.of(defaults[k]) for k in given]).items():
+        defaults[name].const_value = ir.tensor(array)
+    return model
+
+
+def _sizes(spec: TensorSpec) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in spec.shape or ()]
+
+
+def _fault_at(model: ir.Model, inputs: Sequence[TensorSpec] = ()) -> ShapeFault | None:
+    """What goes wrong at these input shapes, by default the declared ones."""
+    copy = model.clone()
+    passes.InlinePass()(copy)
+    forget_shapes(copy)
+    specs = inputs or [TensorSpec.of(value) for value in copy.graph.inputs]
+    for value, spec in zip(copy.graph.inputs, specs, strict=True):
+        if spec.shape is not None:
+            value.shape = ir.Shape(_sizes(spec))
+    try:
+        infer_graph(copy)
+    except ShapeFault as fault:
+        return fault
+    return None

@@ -1,0 +1,173 @@
+"""Deciding each input's shape from `shapes`, `dims`, the samples and the model, in that order."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tvm_prep.errors import InputError
+from tvm_prep.graph.inputs.interface import Dims, TensorSpec, shape_text
+from tvm_prep.graph.names import fresh_name
+from tvm_prep.options import did_you_mean
+
+
+def resolve_shapes(
+    declared: Sequence[TensorSpec],
+    shapes: Mapping[str, Dims],
+    dims: Mapping[str, int],
+    examples: Sequence[Mapping[str, np.ndarray]],
+    may_change_rank: Callable[[], bool],
+) -> list[TensorSpec]:
+    """The inputs with every dimension a size or a symbol that TVM reads as one name."""
+    wanted = [_wanted(spec, shapes.get(spec.name), examples, may_change_rank) for spec in declared]
+    symbols = _symbols([*declared, *wanted])
+    for symbol in dims:
+        if symbol not in symbols:
+            raise InputError(
+                f"dims names {symbol!r}, which is no dimension of an input. "
+                f"{did_you_mean(symbol, symbols)} Use `shapes` for a dimension with no name."
+            )
+    bound = _bindings(declared, wanted, shapes, dims)
+    resolved = [
+        replace(spec, shape=tuple(bound.get(size, size) for size in spec.shape or ()))
+        for spec in wanted
+    ]
+    for spec in resolved:
+        for example in examples:
+            if spec.name in example and not spec.accepts(example[spec.name].shape):
+                raise InputError(
+                    f"A sample or value gives input {spec.name!r} the shape "
+                    f"{shape_text(example[spec.name].shape)}, but it must be "
+                    f"{shape_text(spec.shape)}. Change it, or the `shapes` and `dims` options."
+                )
+    return _with_plain_symbols(resolved)
+
+
+def resolve_sequence(
+    spec: TensorSpec, given: Any, samples: Sequence[Mapping[str, Any]]
+) -> TensorSpec:
+    """`given` has a shape for each element, or one for all those of the first sample."""
+    if given is None:
+        return spec
+    if not any(isinstance(item, tuple) for item in given) and samples:
+        given = [given] * len(samples[0][spec.name] or ())
+    if spec.containers != ("seq",) or not all(
+        isinstance(shape, tuple) and all(isinstance(n, int) for n in shape) and spec.accepts(shape)
+        for shape in given
+    ):
+        raise InputError(
+            f"Input {spec.name!r} is not a tensor. For a sequence, `shapes` takes a list with the "
+            f"whole shape of each element, which the model declares as {shape_text(spec.shape)}."
+        )
+    return replace(spec, elements=tuple(given))
+
+
+def _wanted(
+    spec: TensorSpec,
+    given: Dims | None,
+    examples: Sequence[Mapping[str, np.ndarray]],
+    may_change_rank: Callable[[], bool],
+) -> TensorSpec:
+    """One input's shape from what is said about that input alone."""
+    seen = _common([example[spec.name].shape for example in examples if spec.name in example], spec)
+    if any(isinstance(size, tuple) for size in given or ()):
+        raise InputError(f"Input {spec.name!r} is a tensor. Give `shapes` one shape for it.")
+    source, shape = ("shapes", given) if given is not None else ("A sample", seen)
+    if shape is None:
+        if spec.shape is None:
+            raise InputError(
+                f"The model gives input {spec.name!r} no shape. Give one with `shapes` or a sample."
+            )
+        return spec
+    if spec.shape is None or (len(shape) != len(spec.shape) and may_change_rank()):
+        return replace(spec, shape=shape)
+    if not spec.accepts(shape):
+        fix = "Only its open dimensions can be chosen"
+        if len(shape) != len(spec.shape):
+            fix = f"Give a shape of rank {len(spec.shape)}, not {len(shape)}"
+        raise InputError(
+            f"{source} gives input {spec.name!r} the shape {shape_text(shape)}, but the model "
+            f"declares {shape_text(spec.shape)}. {fix}."
+        )
+    pairs = zip(spec.shape, shape, strict=True)
+    return replace(
+        spec, shape=tuple(old if new is None or isinstance(old, int) else new for old, new in pairs)
+    )
+
+
+def _common(seen: list[tuple[int, ...]], spec: TensorSpec) -> Dims | None:
+    """The sizes on which all samples agree."""
+    if not seen:
+        return None
+    if len({len(shape) for shape in seen}) > 1:
+        raise InputError(f"The samples differ in the rank of input {spec.name!r}. Make them agree.")
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*seen, strict=True))
+
+
+def _symbols(specs: Sequence[TensorSpec]) -> list[str]:
+    found = (size for spec in specs for size in spec.shape or () if isinstance(size, str))
+    return list(dict.fromkeys(found))
+
+
+def _bindings(
+    declared: Sequence[TensorSpec],
+    wanted: Sequence[TensorSpec],
+    shapes: Mapping[str, Dims],
+    dims: Mapping[str, int],
+) -> dict[int | str | None, int | str | None]:
+    """What each symbol stands for, so that a size given for one input reaches the others."""
+    found: dict[str, set[int | str | None]] = defaultdict(set)
+    for old, new in zip(declared, wanted, strict=True):
+        if old.shape is None or new.shape is None or len(old.shape) != len(new.shape):
+            continue
+        for symbol, size in zip(old.shape, new.shape, strict=True):
+            if not isinstance(symbol, str) or size == symbol:
+                continue
+            if isinstance(size, int) and dims.get(symbol, size) != size:
+                raise InputError(
+                    f"dims sets {symbol!r} to {dims[symbol]}, but "
+                    f"{'shapes' if old.name in shapes else 'a sample'} makes it {size} in input "
+                    f"{old.name!r}. Make them agree."
+                )
+            found[symbol].add(dims.get(size, size) if isinstance(size, str) else size)
+    # Some exporters use one name for unrelated sizes. Such a name says nothing about other inputs.
+    agreed = {symbol: sizes.pop() for symbol, sizes in found.items() if len(sizes) == 1}
+    return dict([*agreed.items(), *dims.items()])
+
+
+def _with_plain_symbols(specs: list[TensorSpec]) -> list[TensorSpec]:
+    """TVM reads `batch-size` as a subtraction, and takes all unnamed dimensions for one."""
+    plain = {symbol: symbol for symbol in _symbols(specs) if symbol.isidentifier()}
+    taken = set(plain)
+
+    def symbol_for(key: str) -> str:
+        name = re.sub(r"\W", "_", key)
+        taken.add(name := fresh_name(name if name.isidentifier() else f"_{name}", taken))
+        return name
+
+    def dimension(spec: TensorSpec, axis: int, size: int | str | None) -> int | str:
+        if size is None:
+            return symbol_for(f"{spec.name}_dim{axis}")
+        if isinstance(size, str) and size not in plain:
+            plain[size] = symbol_for(size)
+        return plain[size] if isinstance(size, str) else size
+
+    return [
+        replace(spec, shape=tuple(dimension(spec, *item) for item in enumerate(spec.shape or ())))
+        for spec in specs
+    ]
+
+
+def open_dims(declared: Sequence[TensorSpec], resolved: Sequence[TensorSpec]) -> list[str]:
+    """Each dimension with no size, as `input[axis]` and under the model's own name for it."""
+    found = []
+    for old, new in zip(declared, resolved, strict=True):
+        shape = (new.is_tensor and new.shape) or ()
+        names = old.shape if old.shape is not None and len(old.shape) == len(shape) else shape
+        for axis, (size, name) in enumerate(zip(shape, names, strict=True)):
+            if not isinstance(size, int):
+                found.append(f"{new.name}[{axis}]" + (f" ({name})" if name else ""))
+    return found

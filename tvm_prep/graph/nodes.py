@@ -1,0 +1,154 @@
+"""Questions about nodes and values that every later step asks."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, cast
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+# The types that TVM computes with.
+DTYPES = frozenset(
+    ir.DataType[name]
+    for name in """
+    BOOL BFLOAT16 FLOAT16 FLOAT DOUBLE INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64
+    """.split()
+)
+
+
+def describe(node: ir.Node) -> str:
+    """How messages name a node."""
+    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return f"{operator} node {node.name!r}"
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ") if lines else type(error).__name__
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """An optional input, or None where it is left out."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def required(node: ir.Node, index: int) -> ir.Value:
+    """An input that the operator's schema demands."""
+    return cast(ir.Value, node.inputs[index])
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    if found is None:
+        return default
+    return list(found.value) if isinstance(found.value, tuple) else found.value
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """The contents of a value that is known before the model runs, else None."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def dims_of(value: ir.Value | None) -> list[int | None] | None:
+    """A value's dimensions, with None for an open one; None if even the rank is unknown."""
+    if value is None or value.shape is None or not isinstance(value.type, ir.TensorType):
+        return None
+    return [size if isinstance(size, int) else None for size in value.shape]
+
+
+def static_shape(value: ir.Value | None) -> list[int] | None:
+    found = dims_of(value)
+    return None if found is None or None in found else cast(list[int], found)
+
+
+def dtype_of(value: ir.Value) -> np.dtype | None:
+    return None if value.dtype is None else value.dtype.numpy()
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    """The standard `op_type` node that computes `value`, if that is what does."""
+    node = None if value is None else value.producer()
+    return node if node is not None and (node.domain, node.op_type) == ("", op_type) else None
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for found in node.attributes.values():
+        if found.type == ir.AttributeType.GRAPH:
+            yield found.as_graph()
+        elif found.type == ir.AttributeType.GRAPHS:
+            yield from found.as_graphs()
+
+
+def schema_of(node: ir.Node, model: ir.Model) -> onnx.defs.OpSchema | None:
+    version = model.opset_imports.get(node.domain)
+    if version is None or not onnx.defs.has(node.op_type, version, node.domain):
+        return None
+    return onnx.defs.get_schema(node.op_type, version, node.domain)
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(
+        value.const_value.nbytes
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if value.const_value is not None
+    )
+
+
+def detached(node: ir.Node) -> onnx.NodeProto:
+    """The node alone, with inputs named i0, i1, ... and outputs o0, o1, ..."""
+    proto = onnx.helper.make_node(
+        node.op_type,
+        ["" if value is None else f"i{index}" for index, value in enumerate(node.inputs)],
+        ["" if value.name == "" else f"o{index}" for index, value in enumerate(node.outputs)],
+        domain=node.domain,
+    )
+    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    return proto
+
+
+def declaration(
+    name: str, kind: ir.TypeProtocol | None, shape: ir.Shape | None
+) -> onnx.ValueInfoProto:
+    return ir.serde.serialize_value(ir.Value(name=name, type=kind, shape=shape))
+
+
+def sources(node: ir.Node) -> list[ir.Value]:
+    """What a node reads: its inputs, and the values from outside that its subgraphs use."""
+    read = [value for value in node.inputs if value is not None]
+    for graph in subgraphs(node):
+        used = [value for inner in graph for value in sources(inner)] + list(graph.outputs)
+        read += [value for value in used if value.graph is not graph]
+    return list(dict.fromkeys(read))
+
+
+def descendants(graph: ir.Graph, roots: Collection[ir.Node]) -> set[ir.Node]:
+    """The roots, and every node of the graph that depends on one."""
+    found = set(roots)
+    for node in graph:
+        if any(value.producer() in found for value in sources(node)):
+            found.add(node)
+    return found
+
+
+def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
+    """The nodes that it takes to compute the values."""
+    found: set[ir.Node] = set()
+    waiting = list(values)
+    while waiting:
+        node = waiting.pop().producer()
+        if node is not None and node not in found:
+            found.add(node)
+            waiting += sources(node)
+    return found
+
+
+def within(node: ir.Node) -> Iterator[ir.Node]:
+    """A node, and all those in its subgraphs."""
+    yield node
+    for graph in subgraphs(node):
+        yield from graph.all_nodes()

@@ -1,0 +1,202 @@
+"""From a path or a ModelProto to a checked graph that is ours to change."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from tvm_prep.errors import InvalidModelError, UnsupportedError
+from tvm_prep.graph.names import make_names_unique
+from tvm_prep.graph.nodes import first_line
+from tvm_prep.graph.quiet import quiet
+from tvm_prep.graph.repairs import Repair, repair
+from tvm_prep.graph.skeleton import fault_of
+from tvm_prep.graph.writing import LARGE_WEIGHT
+from tvm_prep.runtime.alignment import aligned_empty
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto
+
+_LFS_POINTER = b"version https://git-lfs"
+_FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+_FIRST_IR_WITH_INT4 = 10
+
+
+@dataclass(frozen=True)
+class Original:
+    """A model as its author meant it. Change only a `model.clone()`."""
+
+    name: str
+    model: ir.Model
+    defaults: frozenset[str]
+    """Inputs that have an initializer. They are constants to us, as they are to TVM."""
+    had_external_data: bool
+    repairs: list[Repair]
+
+
+def read_model(source: ModelSource) -> Original:
+    """Read and check a model. A `ModelProto` is copied, never changed."""
+    if isinstance(source, onnx.ModelProto):
+        proto, path, name = onnx.ModelProto(), None, source.graph.name or "model"
+        proto.CopyFrom(source)
+    elif isinstance(source, str | os.PathLike):
+        path, name = Path(source), os.fspath(source)
+        proto = _parse(path)
+    else:
+        raise InvalidModelError(
+            f"A model is a path or an onnx.ModelProto, not {type(source).__name__}."
+        )
+    if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
+        raise InvalidModelError(
+            f"{name} is not a whole ONNX model: it has no graph outputs or no opset. "
+            "If it was cut short, download or export it again."
+        )
+    if proto.graph.sparse_initializer:
+        raise UnsupportedError(f"{name} has sparse initializers. Export it with dense weights.")
+    if any("map_type" in str(value.type) for value in (*proto.graph.input, *proto.graph.output)):
+        raise UnsupportedError(f"{name} takes or returns a map. Export it without ZipMap.")
+    external = [t for t in _tensors_in_nodes(proto) if t.data_location == t.EXTERNAL]
+    weights = {}
+    for tensor in proto.graph.initializer:
+        if tensor.data_location == tensor.EXTERNAL and math.prod(tensor.dims) >= LARGE_WEIGHT:
+            with _external_file(tensor, path, name) as folder:
+                weights[tensor.name] = _read_weight(tensor, folder)
+        elif tensor.data_location == tensor.EXTERNAL:
+            external.append(tensor)
+    for tensor in external:
+        with _external_file(tensor, path, name) as folder:
+            external_data_helper.load_external_data_for_tensor(tensor, folder)
+        tensor.data_location = tensor.DEFAULT
+        del tensor.external_data[:]
+    # Exporters name a graph's nodes or do not; onnx_ir would number them, which helps nobody.
+    _name_nodes(proto.graph)
+    repairs = repair(proto)
+    try:
+        with quiet():
+            model, defaults = _to_graph(proto, weights)
+            fault = fault_of(model)
+    except Exception as error:  # onnx_ir reports a broken graph with many kinds of exception.
+        fault = first_line(error.__cause__ or error)
+    if fault:
+        raise InvalidModelError(f"{name} is not valid ONNX: {fault}. Fix it or export it again.")
+    return Original(name, model, defaults, bool(external or weights), repairs)
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InvalidModelError(
+            f"Cannot read {path}: {error.strerror}. Give the path of an .onnx file."
+        ) from None
+    if not content:
+        raise InvalidModelError(f"{path} is empty. Download or export the model again.")
+    if content.startswith(_LFS_POINTER):
+        raise InvalidModelError(
+            f"{path} is a Git LFS pointer, not the model. Run `git lfs pull` to fetch the file."
+        )
+    try:
+        if path.suffix == ".onnxtxt":
+            return onnx.parser.parse_model(content.decode())
+        return onnx.load_model_from_string(content)
+    except (DecodeError, UnicodeDecodeError, onnx.parser.ParseError):
+        raise InvalidModelError(
+            f"{path} is not an ONNX model, or is truncated ({len(content):,} bytes). "
+            "Download it again, or export the model to ONNX."
+        ) from None
+
+
+def _tensors_in_nodes(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    while nodes:
+        for attribute in nodes.pop().attribute:
+            yield from (attribute.t, *attribute.tensors)
+            for graph in (attribute.g, *attribute.graphs):
+                yield from graph.initializer
+                nodes.extend(graph.node)
+
+
+@contextmanager
+def _external_file(tensor: onnx.TensorProto, path: Path | None, name: str) -> Iterator[str]:
+    """The folder of a tensor's data, for a block that reads it."""
+    location = next((entry for entry in tensor.external_data if entry.key == "location"), None)
+    folder = Path() if path is None else path.parent
+    if location is None or not (file := folder / location.value).is_file():
+        fix = "Put it beside the model." if path else "Pass the model's path, not a ModelProto."
+        where = "a file that it does not name" if location is None else str(file)
+        raise InvalidModelError(f"{name} keeps external data in {where}, which is missing. {fix}")
+    # ONNX refuses links, but a model hub's cache links both files into one folder.
+    if path is not None and file.resolve().parent == path.resolve().parent:
+        folder, location.value = file.resolve().parent, file.resolve().name
+    try:
+        yield str(folder)
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise InvalidModelError(
+            f"Cannot read the external data of {name} from {file}: {first_line(error)}. "
+            "Put a complete copy of that file beside the model."
+        ) from None
+
+
+def _read_weight(tensor: onnx.TensorProto, folder: str) -> ir.TensorProtocol:
+    """Protobuf would copy the data on each access. TVM can use this array where it is."""
+    stored = ir.serde.deserialize_tensor(tensor, folder)
+    assert isinstance(stored, ir.ExternalTensor)
+    if stored.length not in (None, stored.nbytes):
+        raise ValueError(f"the data of {tensor.name!r} does not fill its shape")
+    array = aligned_empty(tensor.dims, stored.dtype.numpy())
+    array[...] = stored.numpy()
+    stored.release()
+    return ir.Tensor(array, stored.dtype, name=tensor.name)
+
+
+def _name_nodes(graph: onnx.GraphProto) -> None:
+    for node in graph.node:
+        node.name = node.name or next(filter(None, node.output), "")
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _name_nodes(attribute.g)
+
+
+def _to_graph(
+    proto: onnx.ModelProto, weights: dict[str, ir.TensorProtocol]
+) -> tuple[ir.Model, frozenset[str]]:
+    for entry in proto.opset_import:
+        entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
+    if not proto.opset_import:
+        proto.opset_import.add(domain="", version=1)
+    model = ir.serde.deserialize_model(proto)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
+    defaults = [value for value in model.graph.inputs if value.is_initializer()]
+    for value in defaults:
+        model.graph.inputs.remove(value)
+    for name, value in model.graph.initializers.items():
+        value.const_value = weights.get(name, value.const_value)
+        if (tensor := value.const_value) is not None:
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+            if tensor.dtype in (ir.DataType.INT4, ir.DataType.UINT4):
+                # ONNX Runtime's quantiser adds these and keeps the old version.
+                model.ir_version = max(model.ir_version, _FIRST_IR_WITH_INT4)
+            try:
+                tensor.numpy()
+            except ValueError:
+                raise ValueError(f"the data of {name!r} does not fill its shape") from None
+    _check_sources(model)
+    model.graph.sort()
+    make_names_unique(model)
+    return model, frozenset(str(value.name) for value in defaults)
+
+
+def _check_sources(model: ir.Model) -> None:
+    readers = [(f"node {node.name!r} reads", node.inputs) for node in model.graph.all_nodes()]
+    for reader, values in [*readers, ("the graph returns", model.graph.outputs)]:
+        for value in filter(None, values):
+            if not (
+                value.producer() is not None or value.is_graph_input() or value.is_initializer()
+            ):
+                raise ValueError(f"{reader} {value.name!r}, which nothing defines")

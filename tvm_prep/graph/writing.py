@@ -1,0 +1,75 @@
+"""Writing a prepared model so that an interrupted save leaves the earlier one whole."""
+
+import json
+import re
+import secrets
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from tvm_prep.errors import ConfigError
+from tvm_prep.graph.nodes import weight_bytes
+
+# Well under protobuf's 2 GB limit, since a tool may add to a model before it serialises it.
+LARGEST_INLINE_MODEL = 1 << 30
+# In elements. A weight of this size goes around protobuf where it can, which saves copies.
+LARGE_WEIGHT = 1 << 18
+
+MODEL_FILE = "prepared.onnx"
+REPORT_FILE = "report.json"
+_DATA_FILES = f"prepared-{'[0-9a-f]' * 8}.data"
+_STAGE_FILE = re.compile(r"stage_\d+_(tvm|host)\.onnx")
+
+
+def is_large(model: ir.Model) -> bool:
+    return weight_bytes(model) > LARGEST_INLINE_MODEL
+
+
+def write_folder(
+    model: ir.Model,
+    stages: Mapping[str, ir.Model],
+    report: dict[str, Any],
+    folder: Path,
+    *,
+    external: bool,
+) -> Path:
+    """Write the model, its stages and its report into `folder`, and return the model's path."""
+    models = {f"{name}.onnx": stage for name, stage in stages.items()} | {MODEL_FILE: model}
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        existed = folder.is_dir()
+        with tempfile.TemporaryDirectory(
+            dir=folder if existed else folder.parent, prefix=".saving-"
+        ) as scratch:
+            staged = Path(scratch, "new")
+            staged.mkdir()
+            for name, each in models.items():
+                # Under a new name, the old model keeps its own weights until it is replaced.
+                data = (
+                    f"prepared-{secrets.token_hex(4)}.data" if external or is_large(each) else None
+                )
+                ir.save(each, staged / name, external_data=data, size_threshold_bytes=1024)
+            (staged / REPORT_FILE).write_text(json.dumps(report, indent=2) + "\n")
+            if existed:
+                _replace_files(staged, folder)
+            else:
+                staged.rename(folder)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write to {folder}: {error.strerror}. Name a folder that you can write to."
+        ) from None
+    return folder / MODEL_FILE
+
+
+def _replace_files(staged: Path, folder: Path) -> None:
+    old = {
+        *folder.glob(_DATA_FILES),
+        *(f for f in folder.iterdir() if _STAGE_FILE.fullmatch(f.name)),
+    }
+    for file in [*staged.glob(_DATA_FILES), *staged.glob("*.onnx"), staged / REPORT_FILE]:
+        old.discard(file.replace(folder / file.name))
+    for file in old:
+        file.unlink()

@@ -1,0 +1,1 @@
+"""What is known about each ONNX operator, and about the sizes that flow between them."""

@@ -1,0 +1,170 @@
+"""One pass over a model that gives every tensor a shape, in numbers and symbols."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from tvm_prep.graph.evaluation import onnxruntime_types
+from tvm_prep.graph.inference import Inferred, ShapeFault, inferred_outputs
+from tvm_prep.graph.nodes import attribute, static_shape, subgraphs
+from tvm_prep.ops.shape_functions import SHAPE_FUNCTIONS
+from tvm_prep.ops.sizes.algebra import Dim, Shape, symbols_of
+from tvm_prep.ops.sizes.contents import follow_content
+from tvm_prep.ops.sizes.facts import Sizes
+
+
+def analyse(model: ir.Model) -> Sizes:
+    """Also fills in the types that ONNX's inference leaves out."""
+    analysis = _Analysis(model)
+    algebra = analysis.sizes.algebra
+    tensors = [v for v in model.graph.inputs if v.shape is not None and _is_tensor(v)]
+    for dim in (dim for value in tensors for dim in value.shape or ()):
+        if not isinstance(dim, int) and dim.value:
+            algebra.named(dim.value)  # Ahead of the fresh symbols, which must differ from these.
+    for value in tensors:
+        analysis.sizes.shapes[value] = tuple(
+            d if isinstance(d, int) else algebra.named(d.value) if d.value else algebra.fresh()
+            for d in value.shape or ()
+        )
+    analysis.run(model.graph)
+    return analysis.sizes
+
+
+def _is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType)
+
+
+class _Analysis:
+    def __init__(self, model: ir.Model) -> None:
+        self.sizes = Sizes()
+        self._model = model
+
+    def run(self, graph: ir.Graph) -> None:
+        sizes = self.sizes
+        for node in graph:
+            for value, shape in zip(node.outputs, self._shapes(node), strict=False):
+                known = shape is not None and _is_tensor(value)
+                sizes.shapes[value] = sizes.extents(node, shape or ()) if known else None
+                sizes.contents.pop(value, None)
+                # What a branch implies does not hold where it is not taken.
+                for dim in (sizes.shapes[value] or ()) if graph is self._model.graph else ():
+                    sizes.algebra.is_extent(dim)
+            follow_content(sizes, node)
+
+    def _shapes(self, node: ir.Node) -> Sequence[Sequence[Dim] | None]:
+        kind = node.op_type if not node.domain else None
+        if kind == "If":
+            return self._branches(node)
+        if kind == "Loop":
+            return self._loop(node)
+        if any(subgraphs(node)):
+            self._bodies(node)
+        given = [value for value in node.inputs if value is not None]
+        fixed = [static_shape(value) for value in node.outputs]
+        settled = None not in fixed and all(map(self.sizes.is_static, given))
+        if settled and kind not in ("Slice", "Pad"):
+            return fixed
+        if kind in SHAPE_FUNCTIONS and all(self.sizes.shape(v) is not None for v in given):
+            try:
+                if (found := SHAPE_FUNCTIONS[kind](self.sizes, node)) is not None:
+                    return fixed if settled else found
+            except (ValueError, IndexError, TypeError):  # An invalid node, in an unused branch.
+                pass
+        return self._from_onnx(node)
+
+    def _from_onnx(self, node: ir.Node) -> list[Shape | None]:
+        """ONNX carries the names of dimensions through most operators."""
+        names: dict[str, Dim] = {}
+
+        def named(value: ir.Value) -> ir.Shape | None:
+            shape = self.sizes.shape(value)
+            if shape is None:  # The elements of a sequence may differ in a dimension with a name.
+                dims = None if _is_tensor(value) else value.shape
+                return dims and ir.Shape([d if isinstance(d, int) else None for d in dims])
+            names.update({f"d{hash(dim):x}".replace("-", "_"): dim for dim in shape})
+            keys = {dim: name for name, dim in names.items()}
+            return ir.Shape([dim if isinstance(dim, int) else keys[dim] for dim in shape])
+
+        results: Sequence[Inferred] | None
+        try:
+            results = inferred_outputs(node, self._model, named)
+        except ShapeFault:
+            return [None] * len(node.outputs)
+        if results is None:
+            results = onnxruntime_types(node, self._model, named)
+        shapes: list[Shape | None] = []
+        for value, (kind, shape) in zip(node.outputs, results, strict=True):
+            value.type = value.type or kind
+            shapes.append(
+                None
+                if shape is None
+                else tuple(
+                    d
+                    if isinstance(d, int)
+                    else names.get(str(d.value)) or self.sizes.algebra.fresh()
+                    for d in shape
+                )
+            )
+        return shapes
+
+    def _branches(self, node: ir.Node) -> list[Shape | None]:
+        outside = self._symbols()
+        first, second = (self._results(branch) for branch in subgraphs(node))
+        for value, *results in zip(
+            node.outputs, *(g.outputs for g in subgraphs(node)), strict=True
+        ):
+            value.type = value.type or results[0].type or results[1].type
+        return [self._joined(a, b, outside) for a, b in zip(first, second, strict=True)]
+
+    def _loop(self, node: ir.Node) -> list[Shape | None]:
+        """A carried value keeps the sizes that an iteration leaves alone."""
+        body, outside = attribute(node, "body"), self._symbols()
+        carried = [self.sizes.shape(value) for value in node.inputs[2:]]
+        for value, start in zip(body.inputs[2:], node.inputs[2:], strict=True):
+            value.type = value.type or (start and start.type)
+        counters = [(1,) * len(value.shape or ()) for value in body.inputs[:2]]
+        while True:
+            self.sizes.shapes.update(zip(body.inputs, [*counters, *carried], strict=True))
+            results = self._results(body)[1:]
+            pairs = list(zip(carried, results, strict=False))
+            if all(self._covers(before, after, outside) for before, after in pairs):
+                break
+            carried = [self._joined(before, after, outside) for before, after in pairs]
+        for value, result in zip(node.outputs, body.outputs[1:], strict=True):
+            value.type = value.type or result.type
+        count = self.sizes.algebra.fresh()
+        stacked = [self._joined(shape, shape, outside) for shape in results[len(carried) :]]
+        final = [self._joined(shape, shape, outside) for shape in carried]
+        return [*final, *(None if shape is None else (count, *shape) for shape in stacked)]
+
+    def _bodies(self, node: ir.Node) -> None:
+        for body in subgraphs(node):
+            for value in body.inputs:
+                if value.shape is not None and _is_tensor(value):
+                    fresh = self.sizes.algebra.fresh
+                    dims = (d if isinstance(d, int) else fresh() for d in value.shape)
+                    self.sizes.shapes[value] = tuple(dims)
+            self.run(body)
+
+    def _results(self, graph: ir.Graph) -> list[Shape | None]:
+        self.run(graph)
+        return [self.sizes.shape(value) for value in graph.outputs]
+
+    def _symbols(self) -> set[Dim]:
+        shapes = filter(None, self.sizes.shapes.values())
+        return {symbol for shape in shapes for dim in shape for symbol in symbols_of(dim)}
+
+    def _joined(self, a: Shape | None, b: Shape | None, outside: set[Dim]) -> Shape | None:
+        if a is None or b is None or len(a) != len(b):
+            return None
+        return tuple(
+            one if one == other and outside >= set(symbols_of(one)) else self.sizes.algebra.fresh()
+            for one, other in zip(a, b, strict=True)
+        )
+
+    @staticmethod
+    def _covers(before: Shape | None, after: Shape | None, outside: set[Dim]) -> bool:
+        if before is None or after is None or len(before) != len(after):
+            return before is None
+        pairs = zip(before, after, strict=True)
+        return all(old == new or not outside >= set(symbols_of(old)) for old, new in pairs)

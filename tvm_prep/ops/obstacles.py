@@ -1,0 +1,165 @@
+"""Every node of a prepared graph that TVM cannot run, and the way out for each."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from tvm_prep.errors import UnsupportedError
+from tvm_prep.graph.inference import FAULT
+from tvm_prep.graph.nodes import DTYPES, dtype_of, sources, subgraphs, within
+from tvm_prep.ops.forms import untrusted_form
+from tvm_prep.ops.randomness import is_random
+from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.support import OPERATORS, REFUSED, Need, steering_operands
+
+_OWN_RULE = "replace it with a rule of your own (`rules`)"
+_FIX_SHAPES = "fix the input shapes with `shapes` or `dims`"
+_UNKNOWN_INPUT = "the rank of what reaches it is not known"
+_NAMES_LISTED = 100
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    node: ir.Node
+    owner: ir.Node
+    """The node itself, or the one in the main graph that holds it."""
+    cause: str
+    fix: str
+    operands: tuple[ir.Value, ...] = ()
+    """Values of the main graph that are in the way because they are not constant."""
+
+    @property
+    def is_consequence(self) -> bool:
+        return self.cause == _UNKNOWN_INPUT
+
+
+def find_obstacles(model: ir.Model, sizes: Sizes) -> list[Obstacle]:
+    finder = _Finder(model, sizes)
+    found: list[Obstacle] = []
+    for owner in model.graph:
+        nodes = within(owner) if owner.op_type == "If" else [owner]
+        found += filter(None, (finder.obstacle(node, owner) for node in nodes))
+    return found
+
+
+def data_inputs(model: ir.Model) -> dict[ir.Value, frozenset[ir.Value]]:
+    """For each value, the model inputs on whose contents, not just shapes, it depends."""
+    found = {value: frozenset([value]) for value in model.graph.inputs}
+
+    def follow(graph: ir.Graph) -> None:
+        for node in graph:
+            for inner in subgraphs(node):
+                follow(inner)
+            fixed = (node.domain, node.op_type) == ("", "Shape") and node.inputs[0] in graph.inputs
+            origins = () if fixed else (found.get(value, ()) for value in sources(node))
+            found.update(dict.fromkeys(node.outputs, frozenset().union(*origins)))
+
+    follow(model.graph)
+    return found
+
+
+class _Finder:
+    def __init__(self, model: ir.Model, sizes: Sizes) -> None:
+        self._graph, self._sizes = model.graph, sizes
+        self._origins = data_inputs(model)
+        self._is_open = not all(map(sizes.is_static, model.graph.inputs))
+
+    def obstacle(self, node: ir.Node, owner: ir.Node) -> Obstacle | None:
+        operands = [
+            (value, role)
+            for value, role, need in steering_operands(node)
+            if (need is Need.CONSTANT and not _is_unused_roi(node, role))
+            or (need is Need.SIZES and not self._sizes.follows_from_sizes(value))
+        ]
+        cause = self._cause(node)
+        if operands:
+            cause = f"TVM needs its `{'` and `'.join(role for _, role in operands)}` constant"
+        if cause is None:
+            return None
+        values = tuple(value for value, _ in operands)
+        if owner.op_type == "If" and (
+            not values or any(v.graph is not self._graph for v in values)
+        ):
+            values = tuple(value for value, _, _ in steering_operands(owner))
+        return Obstacle(node, owner, cause, self._fix(node, values), values)
+
+    def _cause(self, node: ir.Node) -> str | None:
+        if node.domain:
+            return "TVM runs only standard ONNX operators"
+        if is_random(node):
+            return "TVM's importer has no random numbers"
+        values = [value for value in (*node.inputs, *node.outputs) if value and value.name]
+        if node.op_type == "SequenceConstruct" and _only_leaves(node.outputs[0], self._graph):
+            values.pop()
+        elif node.op_type not in OPERATORS:
+            return REFUSED.get(node.op_type, "TVM's importer lacks it")
+        if FAULT in node.meta:
+            return "it is not valid at these shapes"
+        for value in values:
+            if value.type is not None and not isinstance(value.type, ir.TensorType):
+                return "TVM has no sequences or optional values"
+            if value.dtype is not None and value.dtype not in DTYPES:
+                return f"TVM cannot compute with {dtype_of(value)}"
+            if self._sizes.shape(value) is None or value.dtype is None:
+                return _UNKNOWN_INPUT if value in node.inputs else "the rank of its result varies"
+        if any(
+            self._sizes.elements(v) is None
+            for v, _, _ in steering_operands(node)
+            if v.dtype == ir.DataType.INT64
+        ):
+            return "the length of an operand that steers it varies"
+        form = untrusted_form(node)
+        return form and f"TVM does not handle this form correctly ({form})"
+
+    def _fix(self, node: ir.Node, operands: Iterable[ir.Value]) -> str:
+        origins = {str(v.name) for value in operands for v in self._origins.get(value, ())}
+        if origins:
+            return (
+                f"it depends on input {', '.join(map(repr, sorted(origins)))}: if that stays, "
+                "give `samples` to pin it from, or fix the input with `values`"
+            )
+        return _FIX_SHAPES if self._is_open and node.op_type in OPERATORS else _OWN_RULE
+
+
+def _is_unused_roi(node: ir.Node, role: str) -> bool:
+    mode = node.attributes.get("coordinate_transformation_mode")
+    return role == "roi" and (mode is None or mode.value != "tf_crop_and_resize")
+
+
+def _only_leaves(value: ir.Value, graph: ir.Graph) -> bool:
+    return not value.uses() and value.graph is graph
+
+
+def grouped(obstacles: Iterable[Obstacle]) -> dict[tuple[str, str, str], list[str]]:
+    """The names of the nodes for each operator, cause and fix. Mere consequences are left out."""
+    obstacles = list(obstacles)
+    groups = defaultdict(list)
+    for obstacle in [o for o in obstacles if not o.is_consequence] or obstacles:
+        operator = f"{obstacle.node.domain}.{obstacle.node.op_type}".lstrip(".")
+        groups[operator, obstacle.cause, obstacle.fix].append(str(obstacle.node.name))
+    return groups
+
+
+def refusal(
+    obstacles: list[Obstacle], remarks: Mapping[str, str], pins_are_off: bool
+) -> UnsupportedError:
+    """One error for all of them, with nodes that share a cause on one line."""
+    groups, lines = grouped(obstacles), []
+    for (operator, cause, fix), names in groups.items():
+        more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
+        listed = ", ".join(map(repr, names[:_NAMES_LISTED]))
+        lines.append(f"- {operator} {listed}{more}: {cause}. {fix[0].upper()}{fix[1:]}.")
+    count = sum(map(len, groups.values()))
+    return UnsupportedError(
+        "\n".join(
+            [
+                f"TVM cannot run {count} node{'s' * (count > 1)} of this model:",
+                *lines,
+                *remarks.values(),
+                *['Only pin="auto" or "all" pins what TVM needs.'] * pins_are_off,
+                'With split="auto", `prepare` and `compile` run what TVM cannot on the host.',
+            ]
+        )
+    )

@@ -1,0 +1,175 @@
+"""Put a prepared model's interface, stages and weights into the bundle format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import tvm_ffi
+
+import tvm_prep
+from tvm_prep.errors import UnsupportedError
+from tvm_prep.graph.evaluation import HostError, HostModel, for_onnxruntime
+from tvm_prep.graph.inputs.interface import TensorSpec
+from tvm_prep.graph.nodes import constant, static_shape
+from tvm_prep.graph.skeleton import skeleton
+from tvm_prep.graph.writing import is_large
+from tvm_prep.ops.randomness import count_random, seeded
+from tvm_prep.pipeline.prepare import Prepared
+from tvm_prep.pipeline.variants import merged_report, tensor_shapes
+from tvm_prep.report.record import Report
+from tvm_prep.runtime.contents import Contents, TensorPool, checksum, pack_file
+from tvm_prep.runtime.cpu_features import why_not_runnable
+from tvm_prep.runtime.libraries import tvm_version
+from tvm_prep.runtime.manifest import (
+    GuardEntry,
+    Manifest,
+    ModelMetadata,
+    StageEntry,
+    Trial,
+    Value,
+    Variant,
+)
+from tvm_prep.runtime.trial import stored_case
+
+
+@dataclass(frozen=True)
+class Code:
+    library: bytes
+    weights: list[np.ndarray]
+    kernels: dict[str, Any]
+
+
+class Bundler:
+    """Takes one variant after another. What they have in common is kept once."""
+
+    def __init__(self, original: ir.Model, target: dict[str, Any]) -> None:
+        self._metadata, self._target = _metadata(original), target
+        self._files: dict[str, np.ndarray] = {}
+        self._tensors = TensorPool()
+        self._variants: list[Variant] = []
+        self._reports: list[Report] = []
+        self._inputs: list[list[TensorSpec]] = []
+        self._outputs: list[list[TensorSpec]] = []
+        self._fixed: dict[str, int] = {}
+
+    def add(self, prepared: Prepared, codes: Sequence[Code | None], on_trial: bool = False) -> None:
+        """`codes` has None for a host stage. On trial there is seeded noise and no fallback."""
+        store = self._tensors.add
+        stages = [
+            self._tvm_stage(stage.graph, code)
+            if code
+            else self._host_stage(seeded(stage.graph) if on_trial else stage.graph)
+            for stage, code in zip(prepared.stages, codes, strict=True)
+        ]
+        guards = [
+            GuardEntry(g.value if g.is_input else g.output, g.value, g.node, store(g.pinned))
+            for stage in prepared.stages
+            for g in stage.guards
+        ]
+        fallback = None
+        if guards and prepared.options.on_guard_failure == "fallback" and not on_trial:
+            fallback = self._host_stage(prepared._request.reference())
+        self._fixed = self._fixed or {k: store(array) for k, array in prepared.values.items()}
+        trial = None
+        if prepared.verifier.active and why_not_runnable(self._target):
+            trial = self._trial(prepared, stages)
+        shapes = tensor_shapes(prepared.inputs)
+        self._variants.append(Variant(shapes, stages, guards, fallback, trial))
+        self._reports.append(prepared.report)
+        self._inputs.append(prepared.inputs)
+        self._outputs.append(prepared.outputs)
+
+    def contents(self) -> Contents:
+        weights_file, data, tensors = self._tensors.pack()
+        files = self._files | {weights_file: data}
+        manifest = Manifest(
+            versions={
+                "tvm_prep": tvm_prep.__version__,
+                "tvm": tvm_version(),
+                "tvm_ffi": tvm_ffi.__version__,
+            },
+            target=self._target,
+            metadata=self._metadata,
+            inputs=list(map(_value, zip(*self._inputs, strict=True))),
+            outputs=list(map(_value, zip(*self._outputs, strict=True))),
+            fixed=self._fixed,
+            variants=self._variants,
+            tensors=tensors,
+            files={name: checksum(content) for name, content in files.items()},
+            report=merged_report(self._reports, [v.shapes for v in self._variants]).to_dict(),
+        )
+        return Contents(manifest, files)
+
+    def _trial(self, prepared: Prepared, stages: list[StageEntry]) -> Trial:
+        verifier, chosen = prepared.verifier, prepared.verifier.chosen()
+        return Trial(
+            [
+                self._host_stage(seeded(source.graph)) if count_random(source.graph) else stage
+                for source, stage in zip(prepared.stages, stages, strict=True)
+            ],
+            [stored_case(case, chosen, self._tensors) for case in verifier.whole_cases()],
+            sorted(chosen),
+            verifier.tolerance.rtol,
+            verifier.tolerance.atol,
+        )
+
+    def _tvm_stage(self, model: ir.Model, code: Code) -> StageEntry:
+        name, self._files[name] = pack_file("code", code.library, "so")
+        values = (v for node in model.graph.all_nodes() for v in (*node.inputs, *node.outputs) if v)
+        varies = any(static_shape(value) is None for value in values)
+        return StageEntry(
+            "tvm",
+            name,
+            *_names(model),
+            list(map(self._tensors.add, code.weights)),
+            varies=varies,
+            kernels=code.kernels,
+        )
+
+    def _host_stage(self, model: ir.Model) -> StageEntry:
+        try:
+            engine = HostModel(model).engine
+        except HostError as error:
+            raise UnsupportedError(
+                f"Neither TVM nor the host can run part of this model: {error}. "
+                "Replace that operator with a rule of your own (`rules`)."
+            ) from None
+        view, weights = for_onnxruntime(model), []
+        # A protobuf stops at 2 GB, so large weights are passed in as they are to compiled code.
+        proto = skeleton(view) if is_large(model) else ir.serde.serialize_model(view)
+        for value in proto.graph.input[len(model.graph.inputs) :]:
+            weight = constant(model.graph.initializers[value.name])
+            weights.append(self._tensors.add(np.asarray(weight)))
+        name, self._files[name] = pack_file("host", proto.SerializeToString(), "onnx")
+        return StageEntry("host", name, *_names(model), weights, library=engine)
+
+
+def _names(model: ir.Model) -> tuple[list[str], list[str]]:
+    graph = model.graph
+    return [str(v.name) for v in graph.inputs], [str(v.name) for v in graph.outputs]
+
+
+def _value(in_each_variant: Sequence[TensorSpec]) -> Value:
+    """A dimension that differs between variants is open. As in ONNX Runtime, so is a rank: []."""
+    spec, shapes = in_each_variant[0], [each.shape or () for each in in_each_variant]
+    columns = zip(*shapes, strict=True) if len(set(map(len, shapes))) == 1 else ()
+    kind = f"tensor({ir.DataType.from_numpy(spec.dtype).name.lower()})"
+    for container in reversed(spec.containers):
+        kind = f"{container}({kind})"
+    return Value(
+        spec.name, kind, spec.dtype.name, [c[0] if len(set(c)) == 1 else None for c in columns]
+    )
+
+
+def _metadata(model: ir.Model) -> ModelMetadata:
+    return ModelMetadata(
+        producer_name=model.producer_name or "",
+        graph_name=model.graph.name or "",
+        domain=model.domain or "",
+        description=model.doc_string or "",
+        graph_description=model.graph.doc_string or "",
+        version=model.model_version or 0,
+        custom_metadata_map=dict(model.metadata_props),
+    )

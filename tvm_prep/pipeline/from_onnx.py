@@ -1,0 +1,128 @@
+"""`from_onnx`: TVM's function of that name, with the preparation in front of it."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import tvm
+
+from tvm_prep.errors import ConfigError, InputError
+from tvm_prep.graph.inputs.interface import check_names
+from tvm_prep.graph.names import make_names_unique
+from tvm_prep.graph.nodes import DTYPES
+from tvm_prep.graph.reading import ModelSource, Original, read_model
+from tvm_prep.options import parse_options
+from tvm_prep.pipeline.prepare import prepare_with
+from tvm_prep.report.progress import Progress
+from tvm_prep.to_relax.module import to_relax
+
+
+def from_onnx(
+    model: ModelSource,
+    shape_dict: Mapping[str, Any] | None = None,
+    dtype_dict: str | Mapping[str, Any] | None = "float32",
+    opset: int | None = None,
+    keep_params_in_input: bool = False,
+    sanitize_input_names: bool = True,
+    **options: Any,
+) -> tvm.IRModule:
+    """Prepare and verify a model, then import it with `tvm.relax.frontend.onnx.from_onnx`.
+
+    The parameters are TVM's, and `model` may also be a path. `main` takes every original input in
+    order, then the weights if `keep_params_in_input` is set. Dimensions with no size stay
+    symbolic. Further keywords are those of `prepare`.
+    """
+    if options.get("split") in ("auto", "nms"):
+        raise ConfigError(
+            "from_onnx returns one module, so it cannot split a model. "
+            "Call prepare(model, split=...), then to_relax() on each TVM stage."
+        )
+    variables: dict[str, Any] = {}
+    if shape_dict is not None and shape_dict != {}:
+        if options.get("shapes"):
+            raise ConfigError("Give either shape_dict or shapes: they mean the same.")
+        options["shapes"] = _plain_shapes(shape_dict, variables)
+    parsed = parse_options(**{**options, "split": options.get("split") or "never"})
+    if parsed.on_guard_failure != "raise":
+        raise ConfigError(
+            "A Relax module has no host to fall back on, so its guards raise. "
+            'Use `compile` for on_guard_failure="fallback".'
+        )
+    original = read_model(model)
+    if opset is not None and opset != (declared := original.model.opset_imports.get("")):
+        warnings.warn(f"Ignoring opset={opset}: the model declares opset {declared}.", stacklevel=2)
+    dtypes = _changed_dtypes(dtype_dict, original)
+    progress = Progress(parsed.progress)
+    prepared = prepare_with(original, parsed, progress)
+    with progress.step("Import into Relax"):
+        graph = _with_input_dtypes(prepared._guarded(), dtypes)
+        module = to_relax(graph, keep_params_in_input, sanitize_input_names, variables)
+    progress.finish(prepared.report)
+    return module
+
+
+def _plain_shapes(shape_dict: Any, variables: dict[str, Any]) -> Any:
+    """Shapes with TVM's integers as numbers and its variables, kept in `variables`, as names."""
+
+    def plain(size: Any) -> Any:
+        if isinstance(size, tvm.tirx.IntImm):
+            return size.value
+        if isinstance(size, tvm.tirx.Var):
+            variables[size.name] = size
+            return size.name
+        return size
+
+    if not isinstance(shape_dict, Mapping):
+        return shape_dict  # The options say what is wrong with it.
+    return {
+        name: [plain(size) for size in shape]
+        if isinstance(shape, Iterable | tvm.relax.ShapeExpr) and not isinstance(shape, str)
+        else shape
+        for name, shape in shape_dict.items()
+    }
+
+
+def _changed_dtypes(dtype_dict: Any, original: Original) -> dict[str, ir.DataType]:
+    """As in TVM, a single string is only a default, and no model leaves room for one."""
+    if not isinstance(dtype_dict, Mapping):
+        return {}
+    declared = {str(value.name): value.dtype for value in original.model.graph.inputs}
+    given = {name: dtype for name, dtype in dtype_dict.items() if name not in original.defaults}
+    check_names(given, declared, "dtype_dict")
+    changed = {}
+    for name, dtype in given.items():
+        try:
+            found = ir.DataType.from_numpy(
+                np.dtype(str(dtype) if isinstance(dtype, str) else dtype)
+            )
+        except TypeError:
+            found = None
+        if found not in DTYPES:
+            raise InputError(
+                f"dtype_dict gives input {name!r} the dtype {dtype!r}, which TVM cannot take. "
+                "Use a name such as 'float32' or 'int64'."
+            )
+        if found != declared[name]:
+            changed[name] = found
+    return changed
+
+
+def _with_input_dtypes(model: ir.Model, dtypes: Mapping[str, ir.DataType]) -> ir.Model:
+    """Take inputs as other dtypes, and cast them to what the model computes in."""
+    if not dtypes:
+        return model
+    copy = model.clone()
+    for value in copy.graph.inputs:
+        if value.name in dtypes:
+            cast = ir.node("Cast", [None], {"to": value.dtype}, name=f"{value.name}_cast")
+            result = cast.outputs[0]
+            result.name, result.type, result.shape = cast.name, value.type, value.shape
+            value.replace_all_uses_with(result, replace_graph_outputs=True)
+            cast.replace_input_with(0, value)
+            value.type = ir.TensorType(dtypes[str(value.name)])
+            copy.graph.append(cast)
+    copy.graph.sort()
+    make_names_unique(copy)
+    return copy

@@ -1,0 +1,175 @@
+"""One model's way through the rules, and the way back to the rule at fault."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from tvm_prep.errors import UnsupportedError, VerificationError
+from tvm_prep.graph.evaluation import Feeds, HostModel
+from tvm_prep.graph.guards import guards_of, with_guards
+from tvm_prep.graph.inference import ShapeFault, infer_graph
+from tvm_prep.graph.inputs.interface import TensorSpec
+from tvm_prep.graph.inputs.request import Request
+from tvm_prep.graph.reading import Original
+from tvm_prep.graph.skeleton import fault_of
+from tvm_prep.ops.analysis import analyse
+from tvm_prep.ops.obstacles import find_obstacles, refusal
+from tvm_prep.ops.randomness import seeded
+from tvm_prep.options import Options
+from tvm_prep.report.record import Report, Verification
+from tvm_prep.rules.catalogue import BUILT_IN, FOLDS, REWRITES
+from tvm_prep.rules.driver import Driver
+from tvm_prep.rules.fold.constants import fold_constants
+from tvm_prep.rules.fold.freeze import fix_values, freeze_sequences, freeze_shapes
+from tvm_prep.rules.fold.proved_sizes import fold_sizes
+from tvm_prep.rules.fuse.simplify import simplify
+from tvm_prep.rules.legalise import windows
+from tvm_prep.rules.legalise.functions import inline_functions
+from tvm_prep.rules.legalise.opset import upgrade_opset
+from tvm_prep.rules.rule import Rule
+from tvm_prep.runtime.answers.judge import Difference, Runner
+from tvm_prep.split.pins import Pinner
+from tvm_prep.verify.culprit import Culprit, changed_by_rule
+from tvm_prep.verify.verifier import Verifier
+
+# Without these, nothing that follows would be sound.
+_ESSENTIAL = ("inline_functions", "lift_constants", "upgrade_opset")
+
+
+class _Found(BaseException):
+    """Ends a replay. The driver would take an `Exception` for a failure of the rule."""
+
+
+class Rewriting:
+    graph: ir.Model
+    report: Report
+
+    def __init__(
+        self, original: Original, request: Request, options: Options, own: list[Rule]
+    ) -> None:
+        self.verification = Verification()
+        self._original, self._request, self._options, self._own = original, request, options, own
+        self._skip = list(options.skip)
+        self._recoveries: list[str] = []
+
+    def run(self, after_rule: Callable[[Rule, ir.Model], None] | None = None) -> None:
+        request, options = self._request, self._options
+        report = self.report = Report(self._original.name, verification=self.verification)
+        for repair in self._original.repairs:
+            report.count(repair.kind, 1)
+            report.note(repair.text)
+        report.notes += self._recoveries
+        graph = self.graph = request.model.clone()
+        self._pinner = Pinner(options.pin, options.split, request.samples, report)
+        driver = Driver(graph, report, self._skip, self._own, after_rule)
+        try:
+            rewrite(driver, request.inputs, request.values, self._own, self._pinner)
+        except ShapeFault as fault:
+            raise request.blame(fault) from None
+        graph.graph.name = graph.graph.name or "main"
+        for value, declared in zip(graph.graph.outputs, request.model.graph.outputs, strict=False):
+            if (
+                value.shape is None and declared.shape
+            ):  # ONNX demands a rank, and this is the model's word.
+                value.shape = ir.Shape([None] * len(declared.shape))
+        if problem := fault_of(graph, shapes_too=True):
+            raise UnsupportedError(
+                f"The prepared model is not valid at these shapes: {problem}. "
+                "Choose other shapes, or fix the inputs that select a branch with `values`."
+            )
+
+    def refuse_obstacles(self) -> None:
+        if obstacles := find_obstacles(self.graph, analyse(self.graph)):
+            raise refusal(
+                obstacles,
+                self._pinner.remarks,
+                pins_are_off=self._options.pin not in ("auto", "all"),
+            )
+
+    def verify(self, verifier: Verifier) -> None:
+        """Under `split="auto"`, a built-in rule that fails is left out and the work done again."""
+        while True:
+            try:
+                verifier.check(
+                    _runner(with_guards(self.graph, guards_of(self.graph))), "prepared graph"
+                )
+                return
+            except Difference as difference:
+                found = self._find_rule(verifier, difference.feeds)
+                if found is None:
+                    raise VerificationError(str(difference)) from None
+                rule, culprit = found
+                cause = f"Rule {rule.name!r} changes the result at {culprit}"
+                optional = rule in BUILT_IN and rule.name not in _ESSENTIAL
+                if self._options.split != "auto" or not optional:
+                    advice = f"Leave it out with skip=[{rule.name!r}]. " * (
+                        optional or rule in self._own
+                    )
+                    raise VerificationError(
+                        f"{difference} {cause}. {advice}{culprit.save()}"
+                    ) from None
+            self._recoveries.append(f"{cause}, and was left out. {culprit.save()}")
+            self._skip.append(rule.name)
+            self.run()
+
+    def _find_rule(self, verifier: Verifier, feeds: Feeds) -> tuple[Rule, Culprit] | None:
+        """Run the rules again, and check the model after each."""
+        count, before = len(self._request.model.graph.outputs), self._request.reference()
+        found = None
+
+        def after_rule(rule: Rule, model: ir.Model) -> None:
+            nonlocal before, found
+            run = _runner(model)
+            if verifier.agrees(lambda given: run(given)[:count]):
+                before = model.clone()
+            # Ahead of the first folding, a frozen model may hold branches that cannot load.
+            elif rule in (*BUILT_IN[2:], *self._own):
+                found = rule, changed_by_rule(before, model, feeds, verifier.tolerance)
+                raise _Found
+
+        try:
+            self.run(after_rule)
+        except _Found:
+            return found
+        return None
+
+
+def _runner(model: ir.Model) -> Runner:
+    """Loads the model on first use, so that a failure to load counts as a difference."""
+    loaded: list[HostModel] = []
+
+    def run(feeds: Feeds) -> list:
+        loaded[:] = loaded or [HostModel(seeded(model))]
+        return loaded[0].run(feeds)
+
+    return run
+
+
+def rewrite(
+    driver: Driver,
+    inputs: Sequence[TensorSpec],
+    values: Mapping[str, np.ndarray],
+    own: Sequence[Rule],
+    pinner: Pinner,
+) -> None:
+    """Take the driver's model through every rule, in place."""
+    model = driver.model
+    frozen = Rule("freeze_shapes", partial(freeze_shapes, inputs=inputs))
+    fixed = Rule("fix_values", partial(fix_values, values=values))
+    driver.once([frozen, Rule("pin_values", pinner.pin_named), inline_functions, fixed])
+    driver.once([Rule("freeze_sequences", partial(freeze_sequences, inputs=inputs)), *FOLDS])
+    # The upgrade checks shapes, so untaken branches and `ceil_mode` windows must be gone by then.
+    driver.once([fold_constants, windows.explicit_padding, upgrade_opset])
+    infer_graph(model)
+    repeated = [*FOLDS, fold_sizes, *own, *REWRITES]
+    driver.until_stable(repeated)
+    while driver.once([Rule("pin_values", pinner.pin_needed)]):
+        driver.until_stable(repeated)
+    driver.once([simplify])
+    driver.until_stable(repeated)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.RemoveUnusedOpsetsPass()(model)
+    infer_graph(model)

@@ -1,0 +1,41 @@
+"""What `inspect` finds, and how it is printed."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`count` nodes or values of one kind, the first of which is called `first`."""
+
+    what: str
+    count: int
+    first: str
+    problem: str
+    action: str
+
+
+@dataclass
+class Inspection:
+    model: str
+    inputs: dict[str, str]
+    open_dims: list[str]
+    findings: list[Finding] = field(default_factory=list)
+    command: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def inspection_lines(inspection: Inspection) -> list[str]:
+    """One line for each finding, however long, so that the result can be searched."""
+    lines = [f"Model: {inspection.model}", "", "Inputs"]
+    lines += [f"  {name}: {declaration}" for name, declaration in inspection.inputs.items()]
+    lines += [f"Open dimensions: {', '.join(inspection.open_dims) or 'none'}", "", "Obstacles"]
+    for found in inspection.findings:
+        first = f" ({found.first!r}{', ...' * (found.count > 1)})" if found.first else ""
+        count = f" x{found.count}" * (found.count > 1)
+        lines.append(f"  {found.what}{count}{first}: {found.problem} -> {found.action}")
+    lines += ["  none"] * (not inspection.findings)
+    sizes = ", with a number for each name in capitals" * bool(inspection.open_dims)
+    return [*lines, "", f"Run next{sizes}:", f"  {inspection.command}"]

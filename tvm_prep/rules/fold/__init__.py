@@ -1,0 +1,1 @@
+"""Rules that compute now what follows from shapes and constants."""

@@ -1,0 +1,181 @@
+"""Computing now whatever follows from shapes and constants."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import add_constant, replace_node
+from tvm_prep.graph.evaluation import evaluate
+from tvm_prep.graph.inference import ShapeFault, infer_node
+from tvm_prep.graph.nodes import (
+    attribute,
+    constant,
+    dims_of,
+    dtype_of,
+    made_by,
+    operand,
+    required,
+    static_shape,
+    subgraphs,
+)
+from tvm_prep.ops.randomness import RANDOM_OPERATORS
+from tvm_prep.ops.support import steers
+from tvm_prep.report.record import Pin
+from tvm_prep.rules.rule import model_rule, report_of
+
+# Filling a larger tensor at run time is cheaper than storing it.
+LARGEST_FILL = 1 << 22
+_FILLS = ("ConstantOfShape", "Expand", "Tile", "Range")
+
+
+@model_rule
+def lift_constants(model: ir.Model) -> int:
+    """Turn Constant nodes of every form, and the initializers of subgraphs, into initializers."""
+    count = 0
+    for graph in model.graph.subgraphs():
+        for name, value in list(graph.initializers.items()):
+            if value.const_value is not None and not (
+                value.is_graph_input() or value.is_graph_output()
+            ):
+                del graph.initializers[name]
+                value.replace_all_uses_with(add_constant(model, value.const_value, name))
+                count += 1
+    for node in list(model.graph.all_nodes()):
+        if made_by(node.outputs[0], "Constant") and "sparse_value" not in node.attributes:
+            tensor = ir.convenience.get_const_tensor(node.outputs[0])
+            assert tensor is not None
+            replace_node(node, [add_constant(model, tensor, str(node.outputs[0].name))])
+            count += 1
+    return count
+
+
+@model_rule
+def fold_constants(model: ir.Model) -> int:
+    """Replace each node whose result is known, and each If whose condition is.
+
+    Shapes are inferred in the same sweep, so a chain of any depth folds in one pass.
+    """
+    return _sweep(model.graph, model)
+
+
+def _sweep(graph: ir.Graph, model: ir.Model) -> int:
+    count = 0
+    for node in graph:
+        if made_by(node.outputs[0], "If") and (known := constant(node.inputs[0])) is not None:
+            take_branch(
+                node, attribute(node, "then_branch" if known.item() else "else_branch"), model
+            )
+            count += 1
+            continue
+        count += sum(_sweep(inner, model) for inner in subgraphs(node))
+        count += fold_node(node, model)
+    return count
+
+
+def fold_node(node: ir.Node, model: ir.Model) -> bool:
+    fault = None
+    try:
+        infer_node(node, model)
+    except ShapeFault as error:
+        fault = error  # Runtimes accept a little more than inference does.
+    results = _known_results(node, model)
+    if results is None:
+        if fault:
+            raise fault
+        return False
+    named = [value for value in node.outputs if value.name]
+    folded = {}
+    for value, array in zip(named, results, strict=True):
+        record_pins(value, model)
+        folded[value] = add_constant(model, array, str(value.name))
+    replace_node(node, [folded.get(value) for value in node.outputs])
+    return True
+
+
+def _known_results(node: ir.Node, model: ir.Model) -> list[np.ndarray] | None:
+    if node.domain or node.op_type in RANDOM_OPERATORS or list(subgraphs(node)):
+        return None
+    # A constant graph output keeps one Identity, which gives it its name.
+    first = node.outputs[0]
+    if node.op_type == "Identity" and first.is_graph_output() and not first.uses():
+        return None
+    if node.op_type == "Dropout" and operand(node, 2) is not None:
+        return None
+    if (from_shape := _from_shape(node)) is not None:
+        return [from_shape]
+    if len(node.outputs) == 1 and (empty := _empty(first)) is not None:
+        return [empty]
+    if not all(
+        v is None or v.const_value is not None or _empty(v) is not None for v in node.inputs
+    ):
+        return None
+    if node.op_type in _FILLS and math.prod(static_shape(first) or ()) > LARGEST_FILL:
+        return None
+    arrays = [
+        constant(v) if v is None or v.const_value is not None else _empty(v) for v in node.inputs
+    ]
+    results = evaluate(node, arrays, model)
+    if results is None or not all(isinstance(r, np.ndarray | np.generic) for r in results):
+        return None
+    return [np.asarray(result) for result in results]
+
+
+def _empty(value: ir.Value) -> np.ndarray | None:
+    shape = static_shape(value)
+    return np.zeros(shape, dtype_of(value)) if shape is not None and 0 in shape else None
+
+
+def _from_shape(node: ir.Node) -> np.ndarray | None:
+    """The result of a node that reads only sizes that are known, even if others are open."""
+    if node.op_type == "Size" and (shape := static_shape(node.inputs[0])) is not None:
+        return np.array(math.prod(shape), np.int64)
+    if node.op_type == "EyeLike" and (shape := static_shape(node.inputs[0])) is not None:
+        return np.eye(
+            shape[0], shape[1], k=attribute(node, "k", 0), dtype=dtype_of(node.outputs[0])
+        )
+    picked = None
+    if node.op_type == "Shape":
+        picked = _shape_result(node)
+    elif node.op_type == "Gather" and (source := made_by(node.inputs[0], "Shape")):
+        found, indices = _shape_result(source), constant(node.inputs[1])
+        if found is not None and indices is not None and np.all(np.abs(indices + 0.5) < len(found)):
+            picked = np.asarray(found[indices])
+    return picked if picked is not None and np.all(picked >= 0) else None
+
+
+def _shape_result(node: ir.Node) -> np.ndarray | None:
+    """What a Shape node returns, with -1 for an open size."""
+    found = dims_of(required(node, 0))
+    if found is None:
+        return None
+    part = found[attribute(node, "start", 0) : attribute(node, "end")]
+    return np.array([-1 if size is None else size for size in part], np.int64)
+
+
+def take_branch(node: ir.Node, branch: ir.Graph, model: ir.Model) -> None:
+    """Move a branch's nodes behind the If, where the sweep goes next, and remove the If."""
+    results, nodes = list(branch.outputs), list(branch)
+    branch.outputs.clear()
+    for name, value in list(branch.initializers.items()):
+        del branch.initializers[name]
+        assert value.const_value is not None
+        lifted = add_constant(model, value.const_value, name)
+        value.replace_all_uses_with(lifted)
+        results = [lifted if result is value else result for result in results]
+    branch.remove(nodes)
+    # Behind the moved nodes, so that a graph output's alias follows what it reads.
+    ends = [ir.node("Identity", [result], name=node.name) for result in results]
+    node.append([*nodes, *ends])
+    assert node.graph is not None
+    for old, end in zip(node.outputs, ends, strict=True):
+        end.outputs[0].name, end.outputs[0].type = old.name, old.type
+        old.replace_all_uses_with(end.outputs[0], replace_graph_outputs=True)
+    replace_node(node, [])
+
+
+def record_pins(value: ir.Value, model: ir.Model) -> None:
+    """Note that `value`, about to become a constant, is an operand that TVM needs constant."""
+    for node, index in value.uses():
+        if steers(node, index):
+            report_of(model).pins.append(Pin(str(value.name), str(node.name), "proved"))

@@ -1,0 +1,57 @@
+"""Folding what follows from sizes, in a graph where some of them vary."""
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import add_constant, replace_node
+from tvm_prep.graph.nodes import dtype_of, static_shape
+from tvm_prep.ops.analysis import analyse
+from tvm_prep.ops.shape_functions import slice_steps
+from tvm_prep.ops.sizes.algebra import is_static
+from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.rules.fold.constants import record_pins
+from tvm_prep.rules.rule import model_rule
+
+
+@model_rule
+def fold_sizes(model: ir.Model) -> int:
+    """Annotate the sizes that are proved, fold what follows from them, and drop idle moves."""
+    nodes = list(model.graph.all_nodes())
+    if all(
+        static_shape(value) is not None for node in nodes for value in node.outputs if value.name
+    ):
+        return 0
+    sizes = analyse(model)
+    named = {dim for value in model.graph.inputs for dim in sizes.shape(value) or ()}
+    count = 0
+    for node in nodes:
+        for value in node.outputs:
+            if (shape := sizes.shape(value)) is not None:
+                dims = (d if isinstance(d, int) else str(d) if d in named else None for d in shape)
+                value.shape = ir.Shape(dims)
+    for node in nodes:
+        result = node.outputs[0]
+        content = sizes.contents.get(result)
+        if node.op_type == "Identity" and result.is_graph_output():
+            continue
+        if content is not None and is_static(content.flat):
+            record_pins(result, model)
+            array = np.array(content.tolist(), dtype_of(result)).reshape(content.shape)
+            replace_node(node, [add_constant(model, array, str(result.name))])
+            count += 1
+        elif _is_idle(node, sizes):
+            replace_node(node, [node.inputs[0]])
+            count += 1
+    return count
+
+
+def _is_idle(node: ir.Node, sizes: Sizes) -> bool:
+    if node.domain or node.op_type not in ("Expand", "Reshape", "Slice"):
+        return False
+    shape = sizes.shape(node.inputs[0])
+    if shape is None or shape != sizes.shape(node.outputs[0]):
+        return False
+    if node.op_type == "Slice":
+        return set(slice_steps(node, 1) or ()) == {1} and not any(sizes.offsets.get(node, [1]))
+    # A target that is read from a tensor may be wrong, which the node would report.
+    return sizes.follows_from_sizes(node.inputs[1])

@@ -1,0 +1,1 @@
+"""Rules that merge nodes, for speed or for precision."""

@@ -1,0 +1,46 @@
+"""LogSoftmax that keeps the small log-probability of a class that is nearly certain."""
+
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.nodes import attribute, constant, dims_of, made_by, operand, required
+from tvm_prep.rules.rule import Replacement, node_rule
+
+
+@node_rule("Sub")
+def fuse_log_softmax(node: ir.Node, build: Builder) -> Replacement:
+    """Turn `d - log(sum(exp(d)))`, where `d = x - max(x)`, into LogSoftmax."""
+    shifted, logarithm = made_by(node.inputs[0], "Sub"), made_by(node.inputs[1], "Log")
+    total = logarithm and made_by(logarithm.inputs[0], "ReduceSum")
+    powers = total and made_by(total.inputs[0], "Exp")
+    peak = shifted and made_by(shifted.inputs[1], "ReduceMax")
+    if shifted is None or total is None or powers is None or peak is None:
+        return None
+    if powers.inputs[0] is not node.inputs[0] or peak.inputs[0] is not shifted.inputs[0]:
+        return None
+    if (axis := _kept_axis(total)) is None or axis != _kept_axis(peak):
+        return None
+    return build.op("LogSoftmax", shifted.inputs[0], axis=axis)
+
+
+def _kept_axis(reduction: ir.Node) -> int | None:
+    axes, shape = constant(operand(reduction, 1)), dims_of(reduction.inputs[0])
+    if axes is None or axes.size != 1 or not shape or not attribute(reduction, "keepdims", 1):
+        return None
+    return axes.item() % len(shape)
+
+
+@node_rule("LogSoftmax")
+def precise_log_softmax(node: ir.Node, build: Builder) -> Replacement:
+    """Sum the powers without the 1 of the largest. The float32 kernel does so itself."""
+    x, axes = required(node, 0), [attribute(node, "axis", -1)]
+    if x.dtype != ir.DataType.DOUBLE:
+        return None
+    shifted = build.op("Sub", x, build.op("ReduceMax", x, axes))
+    is_peak = build.math("Equal", shifted, 0)
+    ties = build.math("Sub", build.op("ReduceSum", build.cast(is_peak, x.dtype), axes), 1)
+    others = build.op("ReduceSum", build.math("Where", is_peak, 0, build.op("Exp", shifted)), axes)
+    rest = build.op("Add", others, ties)
+    total = build.math("Add", rest, 1)
+    lost = build.op("Div", build.op("Sub", rest, build.math("Sub", total, 1)), total)
+    return build.op("Sub", shifted, build.op("Add", build.op("Log", total), lost))

@@ -1,0 +1,1 @@
+"""Rules that bring operators into the forms that TVM computes correctly."""

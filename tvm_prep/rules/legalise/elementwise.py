@@ -1,0 +1,128 @@
+"""Operators that act on each element, in forms that the importer refuses or gets wrong."""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.nodes import attribute, constant, dtype_of, is_used, operand, required
+from tvm_prep.rules.rule import Replacement, node_rule
+
+
+@node_rule("Dropout")
+def remove_dropout(node: ir.Node, build: Builder) -> Replacement:
+    """Outside training, Dropout passes its input on and its mask is all true."""
+    x, training = required(node, 0), operand(node, 2)
+    if training is not None:
+        flag, ratio = constant(training), constant(operand(node, 1))
+        if (flag is None or flag.any()) and (ratio is None or ratio.any()):
+            return None
+    if len(node.outputs) == 1 or not is_used(node.outputs[1]):
+        return x
+    return [x, build.op("Expand", True, build.op("Shape", x))]
+
+
+@node_rule("CastLike")
+def cast_like_to_cast(node: ir.Node, build: Builder) -> Replacement:
+    """With the type named, a cast of a constant folds."""
+    x, dtype = required(node, 0), required(node, 1).dtype
+    if dtype is None:
+        return None
+    if dtype == x.dtype:
+        return x
+    return build.op("Cast", x, to=dtype, **node.attributes)
+
+
+@node_rule("Cast")
+def drop_idle_cast(node: ir.Node, build: Builder) -> Replacement:
+    """A cast to the type that a value has would make float16 arithmetic round in between."""
+    x = required(node, 0)
+    return x if x.dtype == attribute(node, "to") else None
+
+
+@node_rule("Sum", "Mean")
+def sum_to_adds(node: ir.Node, build: Builder) -> Replacement:
+    """The importer copies all operands into one tensor, and refuses differently named sizes."""
+    values = [value for value in node.inputs if value is not None]
+    total = functools.reduce(lambda a, b: build.op("Add", a, b), values)
+    if node.op_type == "Sum":
+        return total
+    return build.op("Div", total, build.constant(len(values), total)) if total.dtype else None
+
+
+@node_rule("Pow")
+def match_pow_types(node: ir.Node, build: Builder) -> Replacement:
+    """TVM raises only a float to a float of the same type."""
+    base, exponent = required(node, 0), required(node, 1)
+    if base.dtype is None or exponent.dtype is None:
+        return None
+    if base.dtype.is_floating_point():
+        if base.dtype == exponent.dtype:
+            return None
+        return build.copy(base, build.op("Cast", exponent, to=base.dtype))
+    wide = [build.op("Cast", value, to=ir.DataType.DOUBLE) for value in (base, exponent)]
+    return build.op("Cast", build.op("Pow", *wide), to=base.dtype)
+
+
+@node_rule("IsInf")
+def one_sided_is_inf(node: ir.Node, build: Builder) -> Replacement:
+    """The importer ignores `detect_positive` and `detect_negative`."""
+    positive, negative = (attribute(node, f"detect_{side}", 1) for side in ("positive", "negative"))
+    if positive and negative:
+        return None
+    x = required(node, 0)
+    if not positive and not negative:
+        return build.op("Expand", False, build.op("Shape", x))
+    return build.op("Equal", x, build.constant(np.inf if positive else -np.inf, x))
+
+
+@node_rule("OneHot")
+def one_hot_to_where(node: ir.Node, build: Builder) -> Replacement:
+    """The importer loses the dtype of `values`, and refuses float indices and a vector depth."""
+    indices, depth, values = required(node, 0), constant(node.inputs[1]), required(node, 2)
+    if depth is None or indices.shape is None or dtype_of(values) is None:
+        return None
+    count, rank = int(depth.item()), len(indices.shape) + 1
+    axis = attribute(node, "axis", -1) % rank
+    classes = np.arange(count).reshape([-1] + [1] * (rank - axis - 1))
+    chosen = build.op("Unsqueeze", build.op("Cast", indices, to=ir.DataType.INT64), [axis])
+    from_front, from_back = (build.op("Equal", chosen, at) for at in (classes, classes - count))
+    off, on = (build.op("Gather", values, index) for index in (0, 1))
+    return build.op("Where", build.op("Or", from_front, from_back), on, off)
+
+
+@node_rule("Equal")
+def equal_booleans(node: ir.Node, build: Builder) -> Replacement:
+    """TVM's LLVM backend miscompiles a comparison of booleans."""
+    if required(node, 0).dtype != ir.DataType.BOOL:
+        return None
+    return build.op("Not", build.op("Xor", *node.inputs))
+
+
+@node_rule("Log1p", "Expm1")
+def log1p_and_expm1(node: ir.Node, build: Builder) -> Replacement:
+    """Kahan's formulas, in which the rounding error of a number near 1 cancels."""
+    given = required(node, 0)
+    if given.dtype is None:
+        return None
+    x = build.widened(given)
+    near_one = build.math("Add", x, 1) if node.op_type == "Log1p" else build.op("Exp", x)
+    logarithm, excess = build.op("Log", near_one), build.math("Sub", near_one, 1)
+    rough, back = (logarithm, excess) if node.op_type == "Log1p" else (excess, logarithm)
+    result = build.op("Mul", rough, build.op("Div", x, back))
+    result = build.op("Where", build.math("Less", build.op("Abs", x), 0.5), result, rough)
+    return build.cast(build.op("Where", build.math("Equal", near_one, 1), x, result), given.dtype)
+
+
+@node_rule("Shrink", "Sign")
+def widen_integer_activation(node: ir.Node, build: Builder) -> Replacement:
+    """The importer makes integers of Shrink's attributes, and needs a -1 for Sign."""
+    x = required(node, 0)
+    if (
+        x.dtype is None
+        or not x.dtype.is_integer()
+        or (node.op_type == "Sign" and x.dtype.is_signed())
+    ):
+        return None
+    return build.cast(build.copy(build.cast(x, ir.DataType.DOUBLE))[0], x.dtype)

@@ -1,0 +1,123 @@
+"""Short loops of known length, written out iteration by iteration."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.evaluation import evaluate
+from tvm_prep.graph.nodes import ancestors, attribute, constant, dims_of, operand
+from tvm_prep.rules.rule import Replacement, node_rule
+
+# Beyond this many nodes, compile time matters more than the overhead of the host.
+MOST_UNROLLED_NODES = 2048
+
+
+def is_short(body: ir.Graph, count: int) -> bool:
+    return count * max(sum(1 for _ in body.all_nodes()), 4) <= MOST_UNROLLED_NODES
+
+
+@node_rule("Loop")
+def unroll_loop(node: ir.Node, build: Builder) -> Replacement:
+    """Unroll a Loop whose number of iterations follows from constants."""
+    body, carried = attribute(node, "body"), list(node.inputs[2:])
+    count = _iterations(node, build.model)
+    if count is None or (count == 0 and len(node.outputs) > len(carried)):
+        return None
+    counter, flag = ((1,) * len(value.shape or ()) for value in body.inputs[:2])
+    rows = []
+    for step in range(count):
+        given = [build.constant(np.full(counter, step)), build.constant(np.full(flag, True))]
+        _, *results = build.inline(body, [*given, *carried])
+        rows.append(results[len(carried) :])
+        carried = list(results[: len(carried)])
+    return [*carried, *(_stacked(build, column, 0) for column in zip(*rows, strict=True))]
+
+
+def _iterations(node: ir.Node, model: ir.Model) -> int | None:
+    """Run only what the condition depends on."""
+    body, limit, starts = attribute(node, "body"), operand(node, 0), operand(node, 1)
+    if any(value is not None and constant(value) is None for value in (limit, starts)):
+        return None
+    most = None if limit is None else max(int(np.asarray(constant(limit)).item()), 0)
+    known = dict(zip(body.inputs[2:], map(constant, node.inputs[2:]), strict=True))
+    going = np.asarray(True if starts is None else constant(starts))
+    steering = _steering_nodes(body)
+    for step in itertools.count():
+        if step == most or not going.item():
+            return step
+        if not is_short(body, step + 1):
+            return None
+        known |= {
+            body.inputs[0]: np.full((1,) * len(body.inputs[0].shape or ()), step),
+            body.inputs[1]: going,
+        }
+        for inner in steering:
+            arrays = [known.get(v, constant(v)) if v else None for v in inner.inputs]
+            missing = any(
+                a is None and v is not None for a, v in zip(arrays, inner.inputs, strict=True)
+            )
+            results = (
+                None
+                if missing
+                else arrays
+                if inner.op_type == "Identity"
+                else evaluate(inner, arrays, model)
+            )
+            known.update(zip(inner.outputs, results or [None] * len(inner.outputs), strict=False))
+        result, *carried = (known.get(value, constant(value)) for value in body.outputs)
+        if result is None:
+            return None
+        going, known = np.asarray(result), dict(zip(body.inputs[2:], carried, strict=False))
+    return None
+
+
+def _steering_nodes(body: ir.Graph) -> list[ir.Node]:
+    """What computes the condition, and the carried values that it reads."""
+    wanted = [body.outputs[0]]
+    while True:
+        nodes = ancestors(wanted)
+        read = {*wanted, *(value for node in nodes for value in node.inputs)}
+        pairs = zip(body.inputs[2:], body.outputs[1:], strict=False)
+        more = [result for given, result in pairs if given in read and result not in wanted]
+        if not more:
+            return [node for node in body if node in nodes]
+        wanted += more
+
+
+@node_rule("Scan")
+def unroll_scan(node: ir.Node, build: Builder) -> Replacement:
+    """Unroll a Scan over an axis of known length."""
+    body, scans = attribute(node, "body"), attribute(node, "num_scan_inputs")
+    carried, scanned = list(node.inputs[:-scans]), node.inputs[-scans:]
+    made = len(node.outputs) - len(carried)
+    axes = attribute(node, "scan_input_axes", [0] * scans)
+    backwards = attribute(node, "scan_input_directions", [0] * scans)
+    lengths = {
+        shape and shape[axis] for shape, axis in zip(map(dims_of, scanned), axes, strict=True)
+    }
+    count = lengths.pop()
+    if lengths or not isinstance(count, int) or not count or not is_short(body, count):
+        return None
+    rows = []
+    for step in range(count):
+        slices = [
+            build.op("Gather", value, count - 1 - step if reverse else step, axis=axis)
+            for value, axis, reverse in zip(scanned, axes, backwards, strict=True)
+        ]
+        results = build.inline(body, [*carried, *slices])
+        rows.append(results[len(carried) :])
+        carried = list(results[: len(carried)])
+    columns = zip(
+        zip(*rows, strict=True),
+        attribute(node, "scan_output_axes", [0] * made),
+        attribute(node, "scan_output_directions", [0] * made),
+        strict=True,
+    )
+    return [*carried, *(_stacked(build, c[::-1] if back else c, axis) for c, axis, back in columns)]
+
+
+def _stacked(build: Builder, values: Sequence[ir.Value], axis: int) -> ir.Value:
+    return build.op("Concat", *(build.op("Unsqueeze", v, [axis]) for v in values), axis=axis)

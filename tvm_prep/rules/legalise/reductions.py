@@ -1,0 +1,76 @@
+"""Reductions and TopK in forms that the importer refuses or gets wrong."""
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.nodes import attribute, dims_of, operand, required
+from tvm_prep.rules.rule import Replacement, node_rule
+
+# What is left of each reduction when it reduces over no axis.
+_WITHOUT_AXES = {
+    "ReduceL1": "Abs",
+    "ReduceL2": "Abs",
+    "ReduceLogSum": "Log",
+    "ReduceSumSquare": "Mul",
+}
+
+
+@node_rule(*_WITHOUT_AXES)
+def reduce_over_no_axes(node: ir.Node, build: Builder) -> Replacement:
+    """With `noop_with_empty_axes` the importer skips the squaring or the logarithm too."""
+    x, axes = required(node, 0), operand(node, 1)
+    if not attribute(node, "noop_with_empty_axes", 0) or not (axes is None or dims_of(axes) == [0]):
+        return None
+    op_type = _WITHOUT_AXES[node.op_type]
+    return build.op(op_type, *([x, x] if op_type == "Mul" else [x]))
+
+
+@node_rule("ReduceMax", "ReduceMin", "ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+def widen_reduction(node: ir.Node, build: Builder) -> Replacement:
+    """TVM has no largest boolean, and no mean, root or logarithm of integers."""
+    x = required(node, 0)
+    extreme = node.op_type in ("ReduceMax", "ReduceMin")
+    if x.dtype is None or not (x.dtype == ir.DataType.BOOL if extreme else x.dtype.is_integer()):
+        return None
+    wide = build.op("Cast", x, to=ir.DataType.UINT8 if extreme else ir.DataType.DOUBLE)
+    return build.op("Cast", build.copy(wide, *node.inputs[1:])[0], to=x.dtype)
+
+
+@node_rule("TopK")
+def sort_top_k(node: ir.Node, build: Builder) -> Replacement:
+    """`sorted=0` allows any order, and the importer knows only the sorted one."""
+    return None if attribute(node, "sorted", 1) else build.copy(sorted=None)
+
+
+@node_rule("TopK")
+def widen_top_k(node: ir.Node, build: Builder) -> Replacement:
+    """TVM sorts no narrow or unsigned integers."""
+    x = key = required(node, 0)
+    if x.dtype in (None, ir.DataType.INT32, ir.DataType.INT64) or x.dtype.is_floating_point():
+        return None
+    if x.dtype == ir.DataType.UINT64:  # With its top bit flipped, it sorts as a signed number.
+        key = build.math("BitwiseXor", x, 1 << 63)
+    _, indices = build.copy(build.cast(key, ir.DataType.INT64), node.inputs[1])
+    return [build.op("GatherElements", x, indices, axis=attribute(node, "axis", -1)), indices]
+
+
+@node_rule("ReduceLogSumExp")
+def shift_log_sum_exp(node: ir.Node, build: Builder) -> Replacement:
+    """The importer subtracts the largest element even if that is infinite."""
+    x, axes = required(node, 0), node.inputs[1:]
+    if x.dtype is None or not x.dtype.is_floating_point():
+        return None
+    options = {"noop_with_empty_axes": attribute(node, "noop_with_empty_axes")}
+    peak = build.op("ReduceMax", x, *axes, **options)
+    peak = build.math("Where", build.math("Less", build.op("Abs", peak), np.inf), peak, 0)
+    powers = build.op("Exp", build.op("Sub", x, peak))
+    options["keepdims"] = attribute(node, "keepdims")
+    total, peak = (build.op("ReduceSum", value, *axes, **options) for value in (powers, peak))
+    return build.op("Add", build.op("Log", total), peak)
+
+
+@node_rule(*_WITHOUT_AXES, *(f"Reduce{kind}" for kind in ("Max", "Mean", "Min", "Prod", "Sum")))
+def drop_empty_axes(node: ir.Node, build: Builder) -> Replacement:
+    """An empty list of axes means the same as none, and TVM cannot hold an empty constant."""
+    return build.copy(node.inputs[0]) if dims_of(operand(node, 1)) == [0] else None

@@ -1,0 +1,107 @@
+"""Resize: the plain forms stay, and every other becomes Gathers along one axis at a time."""
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.nodes import attribute, dims_of, dtype_of, operand, required
+from tvm_prep.ops.forms import untrusted_form
+from tvm_prep.rules.legalise.interpolation import Axis, nearest_indices, outside, resized_axes, taps
+from tvm_prep.rules.rule import Replacement, node_rule
+
+
+@node_rule("Resize")
+def fill_resize_roi(node: ir.Node, build: Builder) -> Replacement:
+    """Give a missing or empty `roi` the whole image. Some TVM releases cannot do without it."""
+    roi, shape = operand(node, 1), dims_of(node.inputs[0])
+    if shape is None or not (roi is None or dims_of(roi) == [0]):
+        return None
+    count = len(attribute(node, "axes", shape))
+    return build.copy(node.inputs[0], _whole_image(count), *node.inputs[2:])
+
+
+@node_rule("Resize")
+def rewrite_resize(node: ir.Node, build: Builder) -> Replacement:
+    """The importer is right only for whole factors on the spatial axes, given as `scales`."""
+    x = required(node, 0)
+    if not untrusted_form(node) or (axes := resized_axes(node)) is None:
+        return None
+    if not axes:
+        return x
+    mode = attribute(node, "mode", "nearest")
+    if (plain := _as_plain_resize(node, axes, build)) is not None:
+        return plain
+    dtype = dtype_of(x)
+    if dtype is None or (mode != "nearest" and dtype.kind != "f"):
+        return None
+    rank = len(dims_of(x) or ())
+    # Shrinking first keeps the tensors in between small.
+    for axis in sorted(axes, key=lambda axis: axis.scale):
+        x = _interpolate(node, x, axis, rank, build)
+    for axis in axes:
+        if (mask := outside(node, axis)).any():
+            fill = build.constant(attribute(node, "extrapolation_value", 0.0), x)
+            x = build.op("Where", _along(mask, axis, rank), fill, x)
+    return x
+
+
+@node_rule("RoiAlign")
+def scale_rois(node: ir.Node, build: Builder) -> Replacement:
+    """The importer shifts boxes by half a pixel before it scales them, not after."""
+    x, rois, batches = (required(node, index) for index in range(3))
+    scale = attribute(node, "spatial_scale", 1.0)
+    if (
+        scale == 1
+        or attribute(node, "coordinate_transformation_mode", "half_pixel") != "half_pixel"
+    ):
+        return None
+    scaled = build.op("Mul", rois, build.constant(scale, rois))
+    return build.copy(x, scaled, batches, spatial_scale=None)
+
+
+def _as_plain_resize(node: ir.Node, axes: list[Axis], build: Builder) -> ir.Value | None:
+    """The same Resize with whole `scales` and nothing else, if there is one."""
+    x, mode = required(node, 0), attribute(node, "mode", "nearest")
+    rank = len(dims_of(x) or ())
+    if any(axis.index < 2 or axis.scale % 1 or outside(node, axis).any() for axis in axes):
+        return None
+    coordinates = attribute(node, "coordinate_transformation_mode", "half_pixel")
+    if mode == "nearest":
+        coordinates = "asymmetric"
+        for axis in axes:
+            if np.any(nearest_indices(node, axis) != np.arange(axis.size) // axis.scale):
+                return None
+    scales = np.ones(rank, np.float32)
+    scales[[axis.index for axis in axes]] = [axis.scale for axis in axes]
+    plain = build.op(
+        "Resize",
+        x,
+        _whole_image(rank),
+        scales,
+        mode=mode,
+        coordinate_transformation_mode=coordinates,
+        nearest_mode="floor",
+    )
+    producer = plain.producer()
+    return None if producer is None or untrusted_form(producer) else plain
+
+
+def _interpolate(node: ir.Node, x: ir.Value, axis: Axis, rank: int, build: Builder) -> ir.Value:
+    if attribute(node, "mode", "nearest") == "nearest":
+        return build.op("Gather", x, nearest_indices(node, axis), axis=axis.index)
+    total = None
+    for indices, weights in zip(*taps(node, axis), strict=True):
+        if weights.any():
+            picked = build.op("Gather", x, indices, axis=axis.index)
+            term = build.op("Mul", picked, build.constant(_along(weights, axis, rank), x))
+            total = term if total is None else build.op("Add", total, term)
+    assert total is not None
+    return total
+
+
+def _along(vector: np.ndarray, axis: Axis, rank: int) -> np.ndarray:
+    return vector.reshape([-1] + [1] * (rank - axis.index - 1))
+
+
+def _whole_image(rank: int) -> np.ndarray:
+    return np.repeat(np.array([0, 1], np.float32), rank)

@@ -1,0 +1,94 @@
+"""Sequences of known length, taken apart into plain tensors."""
+
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.nodes import attribute, constant, dims_of, made_by, operand, required
+from tvm_prep.rules.legalise.loops import is_short
+from tvm_prep.rules.legalise.slicing import consecutive_slices
+from tvm_prep.rules.rule import Replacement, node_rule
+
+
+@node_rule(
+    "SplitToSequence",
+    "SequenceAt",
+    "SequenceLength",
+    "SequenceInsert",
+    "SequenceErase",
+    "ConcatFromSequence",
+)
+def unpack_sequence(node: ir.Node, build: Builder) -> Replacement:
+    """Follow a sequence's elements from where it is made to where it is read."""
+    if node.op_type == "SplitToSequence":
+        parts = _parts(node, build)
+        return build.op("SequenceConstruct", *parts) if parts else None
+    source = made_by(node.inputs[0], "SequenceConstruct") or made_by(
+        node.inputs[0], "SequenceEmpty"
+    )
+    if source is None:
+        return None
+    items = list(source.inputs)
+    if node.op_type == "SequenceLength":
+        return build.constant(len(items))
+    if node.op_type == "ConcatFromSequence":
+        axis = attribute(node, "axis")
+        if attribute(node, "new_axis", 0):
+            items = [build.op("Unsqueeze", item, [axis]) for item in items]
+        return build.op("Concat", *items, axis=axis) if items else None
+    inserts = node.op_type == "SequenceInsert"
+    position = len(items) if inserts else -1
+    if (given := operand(node, 2 if inserts else 1)) is not None:
+        if (known := constant(given)) is None:
+            return None
+        position = known.item()
+    if not -len(items) <= position < len(items) + inserts:
+        return None
+    if node.op_type == "SequenceAt":
+        return items[position]
+    if inserts:
+        items.insert(position, node.inputs[1])
+    else:
+        del items[position]
+    if not items:
+        return build.op("SequenceEmpty", dtype=required(node, 0).dtype)
+    return build.op("SequenceConstruct", *items)
+
+
+@node_rule("SequenceMap")
+def expand_sequence_map(node: ir.Node, build: Builder) -> Replacement:
+    """Apply the body to each element of sequences whose elements are known."""
+    body, made = attribute(node, "body"), [made_by(v, "SequenceConstruct") for v in node.inputs]
+    pairs = list(zip(node.inputs, made, strict=True))
+    if any(
+        source is None and not isinstance(required(node, i).type, ir.TensorType)
+        for i, source in enumerate(made)
+    ):
+        return None
+    lengths = {len(source.inputs) for source in made if source is not None}
+    if len(lengths) != 1 or not is_short(body, count := lengths.pop()):
+        return None
+    rows = [
+        build.inline(body, [source.inputs[i] if source else value for value, source in pairs])
+        for i in range(count)
+    ]
+    return [build.op("SequenceConstruct", *column) for column in zip(*rows, strict=True)]
+
+
+def _parts(node: ir.Node, build: Builder) -> list[ir.Value] | None:
+    x, axis = required(node, 0), attribute(node, "axis", 0)
+    shape, given = dims_of(x), constant(operand(node, 1))
+    if given is not None and given.ndim:
+        return consecutive_slices(build, x, axis, given.tolist())
+    if shape is None or (length := shape[axis]) is None:
+        return None
+    if given is not None:
+        step = given.item()
+        return consecutive_slices(
+            build, x, axis, [min(step, length - at) for at in range(0, length, step)]
+        )
+    if operand(node, 1) is not None:
+        return None
+    parts = consecutive_slices(build, x, axis, [1] * length)
+    if attribute(node, "keepdims", 1):
+        return parts
+    return [build.op("Squeeze", part, [axis]) for part in parts]

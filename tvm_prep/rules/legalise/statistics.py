@@ -1,0 +1,82 @@
+"""Normalisations that the importer lacks, or whose statistics it does not give."""
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.nodes import attribute, dims_of, is_used, required
+from tvm_prep.ops.forms import untrusted_form
+from tvm_prep.rules.rule import Replacement, node_rule
+
+
+def _moments(build: Builder, x: ir.Value, axes: list[int]) -> tuple[ir.Value, ir.Value]:
+    mean = build.op("ReduceMean", x, axes)
+    centred = build.op("Sub", x, mean)
+    return mean, build.op("ReduceMean", build.op("Mul", centred, centred), axes)
+
+
+@node_rule("LayerNormalization")
+def layer_norm_statistics(node: ir.Node, build: Builder) -> Replacement:
+    """The importer returns placeholders for the mean and inverse deviation, and has no float64."""
+    x, rank = required(node, 0), len(dims_of(node.inputs[0]) or ())
+    is_double = x.dtype == ir.DataType.DOUBLE
+    if not rank or not (is_double or any(map(is_used, node.outputs[1:]))):
+        return None
+    axes = list(range(attribute(node, "axis", -1) % rank, rank))
+    mean, variance = _moments(build, build.widened(x), axes)
+    deviation = build.op("Sqrt", build.math("Add", variance, attribute(node, "epsilon", 1e-5)))
+    stash = ir.DataType(attribute(node, "stash_type", 1))
+    statistics = [build.cast(v, stash) for v in (mean, build.op("Reciprocal", deviation))]
+    if is_double:
+        result = build.op("Div", build.op("Sub", x, mean), deviation)
+        for op_type, value in zip(("Mul", "Add"), filter(None, node.inputs[1:]), strict=False):
+            result = build.op(op_type, result, value)
+    else:
+        result = build.op("LayerNormalization", *node.inputs, **node.attributes)
+    return [result, *statistics][: len(node.outputs)]
+
+
+@node_rule("BatchNormalization")
+def batch_norm_in_training(node: ir.Node, build: Builder) -> Replacement:
+    """Normalise by the batch's own statistics, and move the running ones towards them."""
+    x, rank = required(node, 0), len(dims_of(node.inputs[0]) or ())
+    if rank < 2 or not attribute(node, "training_mode", 0):
+        return None
+    wide, momentum = build.widened(x), attribute(node, "momentum", 0.9)
+    others = [0, *range(2, rank)]
+    current = [build.op("Squeeze", value, others) for value in _moments(build, wide, others)]
+    affine = [build.cast(required(node, index), wide.dtype) for index in (1, 2)]
+    epsilon = attribute(node, "epsilon")
+    result = build.op("BatchNormalization", wide, *affine, *current, epsilon=epsilon)
+    results = [build.cast(result, x.dtype)]
+    for old, new in zip((required(node, 3), required(node, 4)), current, strict=True):
+        kept = build.math("Mul", build.cast(old, wide.dtype), momentum)
+        moved = build.op("Add", kept, build.math("Mul", new, 1 - momentum))
+        results.append(build.cast(moved, old.dtype))
+    return results[: len(node.outputs)]
+
+
+@node_rule("LpNormalization")
+def spell_out_lp_normalization(node: ir.Node, build: Builder) -> Replacement:
+    """The importer lacks it. A vector of zeros stays zero."""
+    x, order = required(node, 0), attribute(node, "p", 2)
+    if x.dtype is None or order not in (1, 2):
+        return None
+    wide = build.widened(x)
+    norm = build.op(f"ReduceL{order}", wide, [attribute(node, "axis", -1)])
+    norm = build.math("Where", build.math("Equal", norm, 0), np.inf, norm)
+    return build.cast(build.op("Div", wide, norm), x.dtype)
+
+
+@node_rule("LRN")
+def spell_out_lrn(node: ir.Node, build: Builder) -> Replacement:
+    """The importer takes only odd windows over float32 images."""
+    x, size = required(node, 0), attribute(node, "size")
+    if not untrusted_form(node) or x.dtype is None:
+        return None
+    padded = build.op("Pad", build.op("Mul", x, x), [(size - 1) // 2, size // 2], None, [1])
+    ends = [*range(1 - size, 0), np.iinfo(np.int64).max]
+    shifted = [build.op("Slice", padded, [start], [end], [1]) for start, end in enumerate(ends)]
+    scaled = build.math("Mul", build.op("Sum", *shifted), attribute(node, "alpha", 1e-4) / size)
+    base = build.math("Add", scaled, attribute(node, "bias", 1.0))
+    return build.op("Div", x, build.math("Pow", base, attribute(node, "beta", 0.75)))

@@ -1,0 +1,144 @@
+"""Convolutions and pools with their padding written out, as the importer reads it best."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.evaluation import counts_overhang
+from tvm_prep.graph.nodes import attribute, dims_of, dtype_of, operand, required
+from tvm_prep.rules.rule import Replacement, node_rule
+
+_TO_THE_END = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class _Window:
+    """A sliding window along the spatial axes. `spans` includes the dilation."""
+
+    lengths: list[int | None]
+    kernel: list[int]
+    spans: list[int]
+    strides: list[int]
+
+    @classmethod
+    def of(cls, node: ir.Node) -> Self | None:
+        kernel: Any = attribute(node, "kernel_shape") or (dims_of(operand(node, 1)) or [])[2:]
+        if not kernel or None in kernel:
+            return None
+        ones = [1] * len(kernel)
+        dilations = attribute(node, "dilations", ones)
+        return cls(
+            (dims_of(node.inputs[0]) or [None] * (len(kernel) + 2))[2:],
+            kernel,
+            [(size - 1) * gap + 1 for size, gap in zip(kernel, dilations, strict=True)],
+            attribute(node, "strides", ones),
+        )
+
+    def pads(self, node: ir.Node) -> list[int] | None:
+        """All beginnings, then all ends. None where they depend on an open size."""
+        mode = attribute(node, "auto_pad", "NOTSET")
+        if not mode.startswith("SAME"):
+            zeros = [0] * 2 * len(self.kernel)
+            return zeros if mode == "VALID" else attribute(node, "pads", zeros)
+        totals = []
+        for length, span, stride in zip(self.lengths, self.spans, self.strides, strict=True):
+            if length is None and stride > 1:
+                return None
+            totals.append(max(span - ((length or 0) % stride or stride), 0))
+        return _halves(totals, extra_at_end=mode == "SAME_UPPER")
+
+    def skipped(self, node: ir.Node) -> list[int]:
+        """Where a pool's stride exceeds its window, SAME pads by a negative amount, which crops."""
+        mode = attribute(node, "auto_pad", "NOTSET")
+        if not mode.startswith("SAME"):
+            return []
+        return [
+            max(((length or 0) % stride or stride) - span - (mode == "SAME_LOWER"), 0) // 2
+            for length, span, stride in zip(self.lengths, self.spans, self.strides, strict=True)
+        ]
+
+
+def _halves(totals: list[int], extra_at_end: bool) -> list[int]:
+    small = [total // 2 for total in totals]
+    large = [total - total // 2 for total in totals]
+    return small + large if extra_at_end else large + small
+
+
+@node_rule("Conv", "MaxPool", "AveragePool", "LpPool")
+def explicit_padding(node: ir.Node, build: Builder) -> Replacement:
+    """Replace `auto_pad` and `ceil_mode`, which the importer misreads, with full-length `pads`."""
+    automatic = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
+    ceil = attribute(node, "ceil_mode", 0)
+    window = _Window.of(node)
+    if not (automatic or ceil) or window is None or (pads := window.pads(node)) is None:
+        return None
+    rank, x = len(window.kernel), required(node, 0)
+    if node.op_type != "Conv" and any(skipped := window.skipped(node)):
+        if len(node.outputs) > 1 or build.model.opset_imports[""] < 10:
+            return None  # The indices would count from the cropped corner.
+        x = build.op("Slice", x, skipped, [_TO_THE_END] * rank, list(range(2, rank + 2)))
+    extra = _overhang(window, pads) if ceil else [0] * rank
+    if extra is None:
+        return build.copy(auto_pad=None, pads=pads) if automatic else None
+    changes = {"auto_pad": None, "ceil_mode": None}
+    if any(extra) and attribute(node, "count_include_pad", 0) and not counts_overhang(node):
+        # The padding counts towards the average, and the overhang does not.
+        x, pads = _pad(build, x, pads, 0), [0] * 2 * rank
+        changes["count_include_pad"] = None
+    pads = pads[:rank] + [end + more for end, more in zip(pads[rank:], extra, strict=True)]
+    too_wide = any(pad >= size for pad, size in zip(pads, window.kernel * 2, strict=True))
+    if too_wide and node.op_type == "MaxPool" and len(node.outputs) == 1:
+        # ONNX Runtime refuses a pool whose padding is as wide as its kernel.
+        dtype = dtype_of(x)
+        lowest = np.iinfo(dtype).min if dtype is not None and dtype.kind in "iu" else -np.inf
+        x, pads = _pad(build, x, pads, lowest), [0] * 2 * rank
+    return build.copy(x, *node.inputs[1:], pads=pads, **changes)
+
+
+def _overhang(window: _Window, pads: list[int]) -> list[int] | None:
+    """How far beyond the padding the last window of a `ceil_mode` pool reaches."""
+    extra = []
+    for axis, length in enumerate(window.lengths):
+        if length is None:
+            return None
+        span, stride = window.spans[axis], window.strides[axis]
+        before, after = pads[axis :: len(window.lengths)]
+        steps = math.ceil((length + before + after - span) / stride)
+        steps -= steps * stride >= length + before  # No window starts in the padding.
+        extra.append(max(steps * stride + span - length - before - after, 0))
+    return extra
+
+
+def _pad(build: Builder, x: ir.Value, pads: list[int], fill: float) -> ir.Value:
+    rank = len(pads) // 2
+    amounts = [0, 0, *pads[:rank], 0, 0, *pads[rank:]]
+    if build.model.opset_imports[""] < 11:  # This rule also runs before the upgrade.
+        return build.op("Pad", x, pads=amounts, value=float(fill))
+    return build.op("Pad", x, amounts, build.constant(fill, x))
+
+
+@node_rule("ConvTranspose")
+def explicit_transposed_padding(node: ir.Node, build: Builder) -> Replacement:
+    """Replace `output_shape`, which the importer ignores, and `auto_pad` with `pads`."""
+    mode, wanted = attribute(node, "auto_pad", "NOTSET"), attribute(node, "output_shape")
+    window = _Window.of(node)
+    if window is None or (mode == "NOTSET" and wanted is None):
+        return None
+    rank = len(window.kernel)
+    if wanted is not None and None in window.lengths:
+        return None
+    grown = attribute(node, "output_padding", [0] * rank)
+    totals = []
+    for axis, (span, stride) in enumerate(zip(window.spans, window.strides, strict=True)):
+        if wanted is not None:
+            full = stride * ((window.lengths[axis] or 0) - 1) + grown[axis] + span
+            totals.append(full - wanted[axis - rank])
+        else:
+            totals.append(0 if mode == "VALID" else max(grown[axis] + span - stride, 0))
+    grown = [size + max(-total, 0) for size, total in zip(grown, totals, strict=True)]
+    pads = _halves([max(total, 0) for total in totals], extra_at_end=mode == "SAME_UPPER")
+    return build.copy(auto_pad=None, output_shape=None, pads=pads, output_padding=grown)

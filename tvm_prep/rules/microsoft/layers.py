@@ -1,0 +1,159 @@
+"""ONNX Runtime's fused activations, products and normalisations."""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.rules.expansion import Call, Expansions
+from tvm_prep.rules.quantised.levels import along, dequantised
+from tvm_prep.rules.quantised.products import CONV_ATTRIBUTES
+from tvm_prep.rules.rule import Replacement
+
+EXPANSIONS = Expansions()
+_EPSILON = 1e-12
+# What each activation calls its parameters, in the order of `activation_params`.
+_ACTIVATIONS = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+
+
+@EXPANSIONS.of("Gelu", "BiasGelu")
+def _gelu(call: Call) -> Replacement:
+    x = call.plus(*call.operands(2))
+    return _gated(call, x, call.op("Erf", call.times(x, math.sqrt(0.5))))
+
+
+@EXPANSIONS.of("FastGelu")
+def _fast_gelu(call: Call) -> Replacement:
+    op, x, slope = call.op, call.plus(*call.operands(2)), math.sqrt(2 / math.pi)
+    factor = op("Add", call.times(op("Mul", x, x), 0.044715 * slope), slope)
+    return _gated(call, x, op("Tanh", op("Mul", x, factor)))
+
+
+def _gated(call: Call, x: ir.Value, gate: ir.Value) -> ir.Value:
+    return call.op("Mul", call.times(x, 0.5), call.op("Add", gate, 1.0))
+
+
+@EXPANSIONS.of("QuickGelu", reads="alpha")
+def _quick_gelu(call: Call) -> Replacement:
+    (x,) = call.operands(1)
+    return call.op("Mul", x, call.op("Sigmoid", call.times(x, call.get("alpha", 1.702))))
+
+
+@EXPANSIONS.of(
+    "FusedMatMul", "TransposeMatMul", reads="alpha transA transB transBatchA transBatchB"
+)
+def _matmul(call: Call) -> Replacement:
+    factors = []
+    for name, factor in zip("AB", call.operands(2), strict=True):
+        order = list(range(call.rank(factor)))
+        if call.get(f"transBatch{name}"):
+            order = [*order[1:-1], 0, order[-1]]
+        if call.get(f"trans{name}"):
+            order[-2:] = reversed(order[-2:])
+        moved = order != sorted(order)
+        factors.append(call.op("Transpose", factor, perm=order) if moved else factor)
+    return call.times(call.op("MatMul", *factors), call.get("alpha", 1.0))
+
+
+@EXPANSIONS.of(
+    "FusedGemm",
+    reads="alpha beta transA transB activation activation_alpha activation_beta activation_gamma",
+)
+def _gemm(call: Call) -> Replacement:
+    name = call.get("activation")
+    call.require(name in _ACTIVATIONS)
+    attributes = {key: call.get(key) for key in ("alpha", "beta", "transA", "transB")}
+    product = call.op("Gemm", *filter(None, call.operands(3)), **attributes)
+    parameters = {key: call.get(f"activation_{key}") for key in _ACTIVATIONS[name]}
+    return call.op(name, product, **parameters)
+
+
+@EXPANSIONS.of("FusedConv", reads=f"{CONV_ATTRIBUTES} activation activation_params")
+def _conv(call: Call) -> Replacement:
+    *inputs, residual = call.operands(4)
+    attributes = {key: call.get(key) for key in CONV_ATTRIBUTES.split()}
+    result = call.plus(call.op("Conv", *filter(None, inputs), **attributes), residual)
+    name, parameters = call.get("activation"), call.get("activation_params", [])
+    if name is None:
+        return result
+    if name == "Clip":
+        return call.op(name, result, *parameters)
+    call.require(name in _ACTIVATIONS)
+    return call.op(name, result, **dict(zip(_ACTIVATIONS[name], parameters, strict=False)))
+
+
+def _layer_norm(call: Call, x: ir.Value, scale: ir.Value, shift: ir.Value | None) -> ir.Value:
+    inputs = filter(None, (x, scale, shift))
+    return call.op("LayerNormalization", *inputs, epsilon=call.get("epsilon", _EPSILON))
+
+
+def _root_mean_square(call: Call, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
+    mean = call.op("ReduceMean", call.op("Mul", x, x), axes)
+    return call.op("Sqrt", call.op("Add", mean, epsilon))
+
+
+@EXPANSIONS.of("SimplifiedLayerNormalization", reads="axis epsilon stash_type", domains=("",))
+def _rms_norm(call: Call) -> Replacement:
+    x, scale = call.operands(2)
+    axes = list(range(call.get("axis", -1) % call.rank(x), call.rank(x)))
+    inverse = call.op("Div", 1.0, _root_mean_square(call, x, axes, call.get("epsilon", 1e-5)))
+    return call.op("Mul", call.op("Mul", x, inverse), scale), inverse
+
+
+@EXPANSIONS.of("SkipLayerNormalization", reads="epsilon")
+def _skip_layer_norm(call: Call) -> Replacement:
+    x, skip, scale, shift, bias = call.operands(5)
+    total = call.op("Add", call.plus(x, bias), skip)
+    mean = call.op("ReduceMean", total, [-1])
+    spread = call.op("Sub", total, mean)
+    deviation = _root_mean_square(call, spread, [-1], call.get("epsilon", _EPSILON))
+    return _layer_norm(call, total, scale, shift), mean, call.op("Div", 1.0, deviation), total
+
+
+@EXPANSIONS.of("SkipSimplifiedLayerNormalization", reads="epsilon")
+def _skip_rms_norm(call: Call) -> Replacement:
+    x, skip, scale, bias = call.operands(4)
+    total = call.op("Add", call.plus(x, bias), skip)
+    inverse = call.op(
+        "Div", 1.0, _root_mean_square(call, total, [-1], call.get("epsilon", _EPSILON))
+    )
+    return call.op("Mul", call.op("Mul", total, inverse), scale), None, inverse, total
+
+
+@EXPANSIONS.of("EmbedLayerNormalization", reads="epsilon mask_index_type")
+def _embed(call: Call) -> Replacement:
+    ids, segment_ids, words, places, segments, scale, shift, mask, positions = call.operands(9)
+    positions = positions or call.count_to(call.extent(ids, 1))
+    total = call.op("Add", call.op("Gather", words, ids), call.op("Gather", places, positions))
+    if segment_ids is not None:
+        total = call.op("Add", total, call.op("Gather", segments, segment_ids))
+    return _layer_norm(call, total, scale, shift), _mask_index(call, mask, ids), total
+
+
+@EXPANSIONS.of("QEmbedLayerNormalization", reads="epsilon")
+def _quantised_embed(call: Call) -> Replacement:
+    ids, segment_ids, *rest = call.operands(18)
+    tables, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
+
+    def real(index: int, rows: Any = None) -> ir.Value:
+        levels = tables[index] if rows is None else call.op("Gather", tables[index], rows)
+        return dequantised(call, levels, scales[index], along(call, zeros[index]))
+
+    total = call.op("Add", real(0, ids), real(1, call.count_to(call.extent(ids, 1))))
+    if segment_ids is not None:
+        total = call.op("Add", total, real(2, segment_ids))
+    return _layer_norm(call, total, real(3), real(4)), _mask_index(call, mask, ids)
+
+
+def _mask_index(call: Call, mask: ir.Value | None, ids: ir.Value) -> ir.Value:
+    """How many tokens of each sequence the mask keeps; zero where there is no mask."""
+    if mask is None:
+        return call.op("Expand", np.int32(0), call.op("Shape", ids, end=1))
+    kept = call.cast(call.op("Equal", mask, np.int32(1)), ir.DataType.INT32)
+    return call.op("ReduceSum", kept, [1], keepdims=0)

@@ -1,0 +1,1 @@
+"""Rules that spell out the standard's quantised operators."""

@@ -1,0 +1,86 @@
+"""Going between real numbers and integer levels, with the levels held in float32."""
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.nodes import constant
+from tvm_prep.rules.expansion import Call
+
+# In the `meta` of a Cast that loses nothing, since its input is whole and within range.
+LOSSLESS = "tvm_prep.lossless"
+_FIRST_OPSET_WITH_WIDTH = {2: 25, 4: 21, 8: 1, 16: 1}
+
+
+def limits(dtype: ir.DataType | None) -> tuple[int, int]:
+    assert dtype is not None
+    lowest = -(2 ** (dtype.bitwidth - 1)) if dtype.is_signed() else 0
+    return lowest, lowest + 2**dtype.bitwidth - 1
+
+
+def along(call: Call, parameter: ir.Value | None, trailing: int = 0) -> ir.Value | None:
+    """A scale or zero point that broadcasts along the axis which has `trailing` axes after it."""
+    if parameter is None or call.rank(parameter) != 1:
+        return parameter
+    if call.shape(parameter) == [1]:
+        return call.op("Squeeze", parameter)
+    if not trailing:
+        return parameter
+    return call.op("Unsqueeze", parameter, list(range(1, trailing + 1)))
+
+
+def repeated(call: Call, parameter: ir.Value, axis: int, block: int, length: int) -> ir.Value:
+    """One entry for each element, from one for each block."""
+    return call.op("Gather", parameter, np.arange(length) // block, axis=axis)
+
+
+def centred(call: Call, levels: ir.Value, zero: ir.Value | None) -> ir.Value:
+    """The levels less their zero point."""
+    call.require(levels.dtype is not None and levels.dtype.is_integer())
+    if zero is None or _is_zero(zero):
+        return call.cast(levels)
+    return call.op("Sub", call.cast(levels), call.cast(zero))
+
+
+def dequantised(call: Call, levels: ir.Value, scale: ir.Value, zero: ir.Value | None) -> ir.Value:
+    return call.op("Mul", centred(call, levels, zero), scale)
+
+
+def quantised(
+    call: Call, real: ir.Value, scale: ir.Value, zero: ir.Value | None, dtype: ir.DataType | None
+) -> ir.Value:
+    """A true division: multiplying by the reciprocal rounds differently."""
+    return saturated(call, call.op("Div", real, scale), zero, dtype)
+
+
+def saturated(
+    call: Call, steps: ir.Value, zero: ir.Value | None, dtype: ir.DataType | None
+) -> ir.Value:
+    """Round half to even, then add the zero point, then clamp."""
+    call.require(dtype is not None and dtype.is_integer())
+    assert dtype is not None
+    call.require(call.model.opset_imports[""] >= _FIRST_OPSET_WITH_WIDTH.get(dtype.bitwidth, 1e9))
+    levels = call.op("Round", steps)
+    if zero is not None and not _is_zero(zero):
+        levels = call.op("Add", levels, call.cast(zero))
+    narrow = call.cast(call.op("Clip", levels, *map(float, limits(dtype))), dtype)
+    if cast := narrow.producer():
+        cast.meta[LOSSLESS] = True
+    return narrow
+
+
+def dynamically_quantised(call: Call, real: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """uint8 levels, a scale and a zero point that span the values and zero."""
+    op, dtype = call.op, ir.DataType.UINT8
+    lowest = highest = real
+    if call.rank(real):
+        lowest, highest = (op(kind, real, keepdims=0) for kind in ("ReduceMin", "ReduceMax"))
+    lowest = op("Min", lowest, 0.0)
+    span = op("Sub", op("Max", highest, 0.0), lowest)
+    scale = op("Where", op("Equal", span, 0.0), 1.0, op("Div", span, 255.0))
+    zero = quantised(call, op("Neg", lowest), scale, None, dtype)
+    return quantised(call, real, scale, zero, dtype), scale, zero
+
+
+def _is_zero(value: ir.Value) -> bool:
+    array = constant(value)
+    return array is not None and not array.astype(np.float32).any()

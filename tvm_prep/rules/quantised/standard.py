@@ -1,0 +1,127 @@
+"""The standard's quantised operators, in plain ones that round as ONNX Runtime does."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.nodes import attribute, is_used, made_by, required
+from tvm_prep.rules.expansion import FLOAT, MICROSOFT, Call, Expansions, expand_all
+from tvm_prep.rules.quantised.levels import (
+    LOSSLESS,
+    along,
+    dequantised,
+    dynamically_quantised,
+    quantised,
+    repeated,
+    saturated,
+)
+from tvm_prep.rules.quantised.products import CONV_ATTRIBUTES, integer_conv, integer_matmul
+from tvm_prep.rules.rule import Replacement, Rule, model_rule, node_rule
+
+EXPANSIONS = Expansions()
+_STANDARD, _BOTH = ("",), ("", MICROSOFT)
+
+
+@model_rule
+def expand_quantised_operators(model: ir.Model) -> int:
+    """Spell out the standard's quantised operators in float32 arithmetic on their levels."""
+    return expand_all(model, {key: found for key, found in EXPANSIONS.items() if not key[0]})
+
+
+@node_rule("Cast")
+def keep_levels_in_float32(node: ir.Node, build: Builder) -> Replacement:
+    """Levels that one expansion narrows and the next widens need never be integers."""
+    return _wide_levels(node) if attribute(node, "to") == FLOAT else None
+
+
+@node_rule("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze")
+def move_levels_in_float32(node: ir.Node, build: Builder) -> Replacement:
+    """Narrow levels after an operator that only picks or moves them. Fast pooling is float32."""
+    wide = _wide_levels(node)
+    if wide is None or any(map(is_used, node.outputs[1:])):
+        return None
+    moved = build.copy(wide, *node.inputs[1:])[0]
+    narrow = build.op("Cast", moved, to=required(node, 0).dtype)
+    if cast := narrow.producer():
+        cast.meta[LOSSLESS] = True
+    return narrow
+
+
+def _wide_levels(node: ir.Node) -> ir.Value | None:
+    cast = made_by(node.inputs[0], "Cast")
+    return cast.inputs[0] if cast is not None and cast.meta.get(LOSSLESS) else None
+
+
+def _spread(call: Call, x: ir.Value, parameter: ir.Value | None) -> Any:
+    """A scale or zero point for the tensor, an axis or blocks, made to broadcast against `x`."""
+    if parameter is None or call.shape(parameter) in ([], [1]):
+        return along(call, parameter)
+    axis = call.get("axis", 1) % call.rank(x)
+    if block := call.get("block_size", 0):
+        return repeated(call, call.cast(parameter), axis, block, call.length(x, axis))
+    return along(call, parameter, call.rank(x) - 1 - axis)
+
+
+@EXPANSIONS.of(
+    "QuantizeLinear", reads="axis block_size output_dtype precision saturate", domains=_BOTH
+)
+def _quantize(call: Call) -> Replacement:
+    x, scale, zero = call.operands(3)
+    call.require(call.get("precision", 0) in (0, FLOAT))
+    dtype = zero.dtype if zero else ir.DataType(call.get("output_dtype") or ir.DataType.UINT8)
+    scale, zero = _spread(call, x, call.cast(scale)), _spread(call, x, zero)
+    return quantised(call, call.cast(x), scale, zero, dtype)
+
+
+@EXPANSIONS.of("DequantizeLinear", reads="axis block_size output_dtype", domains=_BOTH)
+def _dequantize(call: Call) -> Replacement:
+    x, scale, zero = call.operands(3)
+    return dequantised(call, x, _spread(call, x, call.cast(scale)), _spread(call, x, zero))
+
+
+@EXPANSIONS.of("DynamicQuantizeLinear", domains=_STANDARD)
+def _dynamic_quantize(call: Call) -> Replacement:
+    return dynamically_quantised(call, *call.operands(1))
+
+
+@EXPANSIONS.of("MatMulInteger", domains=_STANDARD)
+def _matmul_integer(call: Call) -> Replacement:
+    a, b, a_zero, b_zero = call.operands(4)
+    return integer_matmul(call, a, a_zero, b, b_zero)
+
+
+@EXPANSIONS.of("ConvInteger", reads=CONV_ATTRIBUTES, domains=_STANDARD)
+def _conv_integer(call: Call) -> Replacement:
+    x, w, x_zero, w_zero = call.operands(4)
+    return integer_conv(call, x, x_zero, w, w_zero)
+
+
+@EXPANSIONS.of("QLinearMatMul", domains=_STANDARD)
+def _linear_matmul(call: Call) -> Replacement:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = call.operands(8)
+    total = integer_matmul(call, a, a_zero, b, b_zero)
+    step = call.op("Mul", along(call, a_scale, 1), along(call, b_scale))
+    return requantised(call, total, step, along(call, scale, 1), along(call, zero, 1))
+
+
+@EXPANSIONS.of("QLinearConv", reads=CONV_ATTRIBUTES, domains=_STANDARD)
+def _linear_conv(call: Call) -> Replacement:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = call.operands(9)
+    space = call.rank(w) - 2
+    total = call.plus(integer_conv(call, x, x_zero, w, w_zero), along(call, bias, space))
+    step = call.op("Mul", along(call, x_scale), along(call, w_scale, space))
+    return requantised(call, total, step, along(call, scale), along(call, zero))
+
+
+def requantised(call: Call, total: ir.Value, step: ir.Value, scale: Any, zero: Any) -> ir.Value:
+    """Levels from an int32 sum whose unit is `step`. One factor does it, as in ONNX Runtime."""
+    steps = call.op("Mul", call.cast(total), call.op("Div", step, scale))
+    return saturated(call, steps, zero, zero.dtype)
+
+
+RULES: tuple[Rule, ...] = (
+    expand_quantised_operators,
+    move_levels_in_float32,
+    keep_levels_in_float32,
+)

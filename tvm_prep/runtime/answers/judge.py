@@ -1,0 +1,131 @@
+"""Holding outputs to known answers. It needs only numpy, so it also runs beside a bundle."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tvm_prep.errors import PrepError, VerificationError
+from tvm_prep.report.record import OutputCheck, Verification
+from tvm_prep.runtime.answers.compare import Tolerance, largest, largest_error, mismatch
+from tvm_prep.runtime.answers.ties import explained_by_ties
+
+Runner = Callable[[dict[str, Any]], Sequence[Any]]
+
+
+@dataclass
+class Case:
+    title: str
+    feeds: Mapping[str, Any]
+    expected: list[Any]
+    # Each of these takes several runs, so it waits until it could change the verdict.
+    noise: list[float] | None = None
+    disturbed: list[list[Any]] | None = None
+
+
+class Difference(VerificationError):
+    """Carries the inputs on which a check failed."""
+
+    def __init__(self, message: str, feeds: Mapping[str, Any]) -> None:
+        super().__init__(message)
+        self.feeds = feeds
+
+    def __reduce__(self) -> Any:
+        return VerificationError, self.args
+
+
+class Judge:
+    """`chosen` holds the positions of the outputs in which a near tie may fall either way."""
+
+    _run_failure: type[Exception] = PrepError
+
+    def __init__(
+        self,
+        names: list[str],
+        tolerance: Tolerance,
+        cases: list[Case],
+        chosen: set[int],
+        record: Verification,
+    ) -> None:
+        self.tolerance = tolerance
+        self._names, self._cases, self._chosen, self._record = names, cases, chosen, record
+
+    def chosen(self) -> set[int]:
+        return self._chosen
+
+    def _disturb(self, case: Case) -> None:
+        """Fill in `case.disturbed`, if there is a reference to run."""
+
+    def _measure_noise(self, case: Case) -> None:
+        """Fill in `case.noise`, if there is a reference to run."""
+
+    def check(self, run: Runner, what: str, advice: str = "") -> None:
+        """Compare `run(feeds)` with the reference, and record the result under `what`.
+
+        The feeds hold every input, those fixed by `values` included. A difference raises
+        `VerificationError`, whose message ends with `advice`.
+        """
+        if not self._cases:
+            return
+        checks = [self._compare(run, case, what, advice) for case in self._cases]
+        self._record.outputs += [
+            max(of_one_output, key=lambda check: check.error - check.tolerance)
+            for of_one_output in zip(*checks, strict=True)
+        ]
+        self._record.status, self._record.reason = "passed", ""
+
+    def agrees(self, run: Runner) -> bool:
+        """`check`, off the record."""
+        try:
+            for case in self._cases:
+                self._compare(run, case, "model", "")
+        except VerificationError:
+            return False
+        return True
+
+    def _compare(self, run: Runner, case: Case, what: str, advice: str) -> list[OutputCheck]:
+        def failure(detail: str) -> Difference:
+            text = f"The {what} differs from the original model on {case.title}: {detail}. {advice}"
+            return Difference(text.strip(), case.feeds)
+
+        try:
+            outputs = run(dict(case.feeds))
+        except self._run_failure as error:
+            raise failure(f"it fails with: {str(error).rstrip('.')}") from None
+        if len(outputs) != len(case.expected):
+            raise failure(f"it has {len(outputs)} outputs, not {len(case.expected)}")
+        outputs = [o if o is None or isinstance(o, list) else np.asarray(o) for o in outputs]
+        places = range(len(outputs))
+        verdicts = [self._verdict(outputs, case, place, what) for place in places]
+        wrong = {place for place in places if verdicts[place][1]}
+        if wrong and wrong <= (chosen := self.chosen()):
+            self._disturb(case)
+            trials = case.disturbed or []
+            tied = explained_by_ties(chosen, outputs, case.expected, trials, self.tolerance)
+            for place in wrong & tied:
+                verdicts[place] = replace(verdicts[place][0], error=0.0, ties=True), None
+            wrong -= tied
+        if wrong and self.tolerance.allows_for_noise and case.noise is None:
+            self._measure_noise(case)
+            for place in wrong:
+                verdicts[place] = self._verdict(outputs, case, place, what)
+        for check, problem in verdicts:
+            if problem:
+                raise failure(f"output {check.name!r} {problem}")
+        return [check for check, _ in verdicts]
+
+    def _verdict(
+        self, outputs: Sequence[Any], case: Case, place: int, what: str
+    ) -> tuple[OutputCheck, str | None]:
+        actual, expected = outputs[place], case.expected[place]
+        noise = None if case.noise is None else case.noise[place]
+        allowed, problem = self.tolerance.allowed(expected, noise), mismatch(actual, expected)
+        error = 0.0 if problem else largest_error(actual, expected)
+        if error > allowed:
+            problem = (
+                f"is off by {error:.3g}, where {allowed:.3g} is allowed "
+                f"(its largest value is {largest(expected):.3g})"
+            )
+        name = self._names[place]
+        return OutputCheck(name, what, error, allowed, largest(expected), noise), problem

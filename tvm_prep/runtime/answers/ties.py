@@ -1,0 +1,121 @@
+"""Telling a tie that fell the other way from a wrong result.
+
+Rounding can reorder two detections or move one across a threshold. The reference does the same
+when its input moves a little, so its answers on such inputs show which differences are harmless.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_prep.runtime.answers.compare import Tolerance
+
+Columns = list[np.ndarray]  # for each output of a group, one row for each detection
+
+
+def explained_by_ties(
+    places: Collection[int],
+    actual: Sequence[Any],
+    expected: Sequence[Any],
+    trials: Sequence[Sequence[Any]],
+    tolerance: Tolerance,
+) -> set[int]:
+    """Those of the outputs at `places` that differ only as the trials do."""
+    runs = [actual, expected, *trials]
+    places = [
+        place
+        for place in places
+        if all(isinstance(run[place], np.ndarray) for run in runs)
+        and len({(run[place].ndim, run[place].dtype) for run in runs}) == 1
+        and expected[place].dtype.kind in "biuf"
+    ]
+    explained: set[int] = set()
+    for group, depth in _groupings(places, expected, runs):
+        allowed = [tolerance.allowed(expected[place]) for place in group]
+        ours, theirs, *others = (
+            [_rows(run[place], depth[place]) for place in group] for run in runs
+        )
+        if _same_but_for_ties(ours, theirs, others, allowed):
+            explained.update(group)
+    return explained
+
+
+def _groupings(
+    places: Sequence[int], expected: Sequence[np.ndarray], runs: Sequence[Sequence[np.ndarray]]
+) -> Iterator[tuple[list[int], dict[int, int]]]:
+    """Outputs that have equally many rows, and how many leading axes count those rows."""
+    yield list(places), dict.fromkeys(places, 0)
+    first = {}
+    for place in places:
+        columns = zip(*(run[place].shape for run in runs), strict=True)
+        first[place] = next((i + 1 for i, sizes in enumerate(columns) if set(sizes) != {1}), 0)
+    groups = defaultdict(list)
+    for place, depth in first.items():
+        groups[tuple(math.prod(run[place].shape[:depth]) for run in runs)].append(place)
+    for group in groups.values():
+        yield group, first
+        # The first axis may be a batch, with the detections along the next.
+        heads = [{run[place].shape[: first[place] + 1] for place in group} for run in runs]
+        if all(len(shapes) == 1 for shapes in heads) and all(
+            expected[p].ndim > first[p] for p in group
+        ):
+            yield group, {place: first[place] + 1 for place in group}
+
+
+def _rows(array: np.ndarray, depth: int) -> np.ndarray:
+    return array.reshape(math.prod(array.shape[:depth]), math.prod(array.shape[depth:]))
+
+
+def _same_but_for_ties(
+    ours: Columns, theirs: Columns, trials: Sequence[Columns], allowed: Sequence[float]
+) -> bool:
+    if not ours:
+        return False
+    counts = [len(run[0]) for run in (theirs, *trials)]
+    if not min(counts) <= len(ours[0]) <= max(counts):
+        return False
+    length = max(counts)
+    odd = np.flatnonzero(~_agree_in_place(ours, theirs, allowed, length))
+    steady = np.ones(length, bool)
+    for trial in trials:
+        steady &= _agree_in_place(trial, theirs, allowed, length)
+    if steady[odd].any():
+        return False
+    for place in odd.tolist():
+        if place < len(ours[0]) and not any(
+            _has(run, ours, place, allowed) for run in (theirs, *trials)
+        ):
+            return False
+        certain = place < len(theirs[0]) and all(
+            _has(run, theirs, place, allowed) for run in trials
+        )
+        if certain and not _has(ours, theirs, place, allowed):
+            return False
+    return True
+
+
+def _close(a: np.ndarray, b: np.ndarray, allowed: float) -> np.ndarray:
+    if a.shape[-1] != b.shape[-1]:
+        return np.zeros(len(a), bool)
+    same = np.isclose(a, b, rtol=0, atol=allowed, equal_nan=True) if allowed else a == b
+    return np.asarray(same.all(axis=-1))
+
+
+def _agree_in_place(a: Columns, b: Columns, allowed: Sequence[float], length: int) -> np.ndarray:
+    shared, longer = sorted((len(a[0]), len(b[0])))
+    agree = np.arange(length) >= longer
+    agree[:shared] = np.all(
+        [_close(x[:shared], y[:shared], t) for x, y, t in zip(a, b, allowed, strict=True)], 0
+    )
+    return agree
+
+
+def _has(run: Columns, source: Columns, place: int, allowed: Sequence[float]) -> bool:
+    """Whether `run` has that row of `source` anywhere. Narrow outputs thin out the rows first."""
+    rows = np.arange(len(run[0]))
+    for index in sorted(range(len(run)), key=lambda index: run[index].shape[1]):
+        rows = rows[_close(run[index][rows], source[index][place], allowed[index])]
+    return bool(rows.size)

@@ -1,0 +1,47 @@
+"""Opening a model on one of the two host engines. Both are imported on first use."""
+
+import ctypes
+import os
+import weakref
+from typing import Any
+
+ONNX_RUNTIME, REFERENCE = "ONNX Runtime", "onnx.reference"
+_FATAL_ONLY = 4
+
+_open_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _abandon_sessions() -> None:
+    # A forked child has lost their workers, and closing one would wait for those for ever.
+    for session in _open_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
+
+
+def onnxruntime_session(
+    model: bytes | str, optimisation: str = "DISABLE_ALL", threads: int = 0
+) -> Any:
+    """`model` is serialised, or a path. 0 threads means one for each core."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # Spinning workers would take the cores from whatever runs next.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # The optimiser would otherwise fuse QDQ into kernels that saturate on x86 without VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{optimisation}")
+    session = ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    _open_sessions.add(session)
+    return session
+
+
+def reference_session(model: Any) -> Any:
+    """`model` is serialised, or a `ModelProto`."""
+    from onnx.reference import ReferenceEvaluator
+
+    return ReferenceEvaluator(model)

@@ -1,0 +1,1 @@
+"""Relax code for the nodes that TVM's importer must not see."""

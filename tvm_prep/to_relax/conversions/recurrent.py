@@ -1,0 +1,130 @@
+"""RNN, GRU and LSTM as one matrix product over all steps, then a loop over the steps."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from tvm import relax, tirx
+
+from tvm_prep.cpu.kernels import recurrence
+from tvm_prep.cpu.kernels.recurrence import ACTIVATIONS, CELL, HIDDEN, Activation, Recurrence
+from tvm_prep.cpu.kernels.vector_math import real
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.graph.nodes import attribute
+from tvm_prep.to_relax.conversions.table import converts
+from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
+
+op = relax.op
+_DEFAULT_ACTIVATIONS = {
+    "RNN": ["Tanh"],
+    "GRU": ["Sigmoid", "Tanh"],
+    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
+}
+
+
+@converts("RNN", "GRU", "LSTM")
+def _recurrent(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    directions = code.sizes.ranked(node.inputs[1])[0]
+    batch_first = attribute(node, "layout", 0)
+    operands = [code.operand(node, index) for index in range(8)]
+    for index in (0, 5, 6) if batch_first else ():
+        if operands[index] is not None:
+            operands[index] = code.emit(op.permute_dims(operands[index], [1, 0, 2]))
+    steps, batch, _ = operands[0].ty.shape
+    if operands[4] is None:
+        operands[4] = code.compute("lengths", [batch], lambda _, steps: steps, steps)
+    activations = list(_activations(node, directions))
+    each = len(activations) // directions
+    results = [
+        _direction(code, node, operands, number, activations[number * each :][:each])
+        for number in range(directions)
+    ]
+    outputs = [
+        op.concat(list(parts), 1 if i == 0 else 0)
+        for i, parts in enumerate(zip(*results, strict=True))
+    ]
+    if batch_first:
+        outputs = [
+            op.permute_dims(t, [1, 0, 2] if i else [2, 0, 1, 3]) for i, t in enumerate(outputs)
+        ]
+    return outputs[: len(node.outputs)]
+
+
+def _direction(
+    code: Emitter,
+    node: ir.Node,
+    operands: list[RelaxExpr],
+    number: int,
+    activations: list[Activation],
+) -> list[RelaxExpr]:
+    """The hidden states of all steps, the last of them, and the last cell state."""
+    x, lengths = operands[0], operands[4]
+    _, weights, recurrent, bias, _, *initial, peepholes = (
+        None
+        if tensor is None or i in (0, 4)
+        else op.squeeze(op.strided_slice(tensor, [0], [number], [number + 1]), [0])
+        for i, tensor in enumerate(operands)
+    )
+    steps, batch, _ = x.ty.shape
+    _, rows, hidden = code.sizes.ranked(node.inputs[2])
+    count, extra = rows // hidden, peepholes
+    variant = attribute(node, "linear_before_reset", 0) or attribute(node, "input_forget", 0)
+    gates = op.matmul(x, op.permute_dims(weights))
+    if bias is not None:
+        bias, inner = (op.strided_slice(bias, [0], [at], [at + rows]) for at in (0, rows))
+        if node.op_type == "GRU" and variant:
+            extra = op.strided_slice(inner, [0], [2 * hidden], [rows])
+            inner = op.multiply(
+                inner, relax.const((np.arange(rows) < 2 * hidden).astype(np.float32))
+            )
+        gates = op.add(gates, op.add(bias, inner))
+    shape = [batch, hidden]
+    starts = [op.zeros(shape, "float32") if state is None else state for state in initial]
+    starts = [code.cast(state, relax.TensorType(shape, "float32")) for state in starts]
+    columns = recurrence.panel_columns(hidden)
+    packed = op.reshape(recurrent, [count, hidden, hidden])
+    if columns.size != hidden:
+        packed = op.take(packed, relax.const(columns.ravel()), 1, mode="clip")
+    packed = op.permute_dims(op.reshape(packed, [count, *columns.shape, hidden]), [1, 3, 0, 2])
+    backwards = number == 1 or attribute(node, "direction") == "reverse"
+    layer = Recurrence(
+        node.op_type,
+        code.view(op.reshape(gates, [steps, batch, count, hidden])),
+        code.view(packed),
+        code.view(op.concat([op.expand_dims(state, 0) for state in starts], 0)),
+        code.view(code.cast(lengths, relax.TensorType([batch], lengths.ty.dtype))),
+        None if extra is None else code.view(op.reshape(code.emit(extra), [-1, hidden])),
+        activations,
+        backwards,
+        attribute(node, "clip"),
+        bool(variant),
+    )
+    states = code.launch(recurrence.recur(layer))
+
+    def at_step(index: Sequence[Expr], states: Any, lengths: Any, steps: Expr) -> Expr:
+        time, _, row, unit = index
+        state = states(steps - time if backwards else time + 1, HIDDEN, row, unit)
+        return tirx.Select(time < lengths(row).astype("int64"), state, real(0))
+
+    def last(index: Sequence[Expr], states: Any, lengths: Any, steps: Expr, slot: Expr) -> Expr:
+        return tirx.Select(lengths(index[1]) > 0, states(steps, slot, *index[1:]), real(0))
+
+    one, given = as_expr(1), (states, lengths, steps)
+    return [
+        code.compute("states", [steps, one, batch, as_expr(hidden)], at_step, *given),
+        *(
+            code.compute("last_state", [one, batch, as_expr(hidden)], last, *given, slot)
+            for slot in (HIDDEN, CELL)
+        ),
+    ]
+
+
+def _activations(node: ir.Node, directions: int) -> Iterator[Activation]:
+    """Each function takes the next alpha and the next beta, if it uses one."""
+    given = [iter(attribute(node, f"activation_{name}", ())) for name in ("alpha", "beta")]
+    defaults = _DEFAULT_ACTIVATIONS[node.op_type] * directions
+    for name in attribute(node, "activations", defaults)[: len(defaults)]:
+        function, usual = ACTIVATIONS[name.lower()]
+        values = [real(next(rest, value)) for rest, value in zip(given, usual, strict=False)]
+        yield lambda kernel, x, f=function, values=values: f(kernel, x, *values)  # type: ignore[misc]

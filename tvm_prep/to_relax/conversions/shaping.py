@@ -1,0 +1,239 @@
+"""Operators that move data, where their sizes are known only at run time."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from tvm import relax, tirx
+
+from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.layout import dense_view
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.graph.guards import GUARD
+from tvm_prep.graph.nodes import attribute, constant, describe, dtype_of
+from tvm_prep.ops.shape_functions import slice_steps, steering_axes
+from tvm_prep.ops.sizes.algebra import Shape, is_static, product
+from tvm_prep.to_relax.conversions.table import converts
+from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
+
+
+def stretch(code: Emitter, node: ir.Node, tensor: RelaxExpr, own: Shape, shape: Shape) -> RelaxExpr:
+    """Broadcast a tensor of the shape `own`, where a size may turn out to be 1."""
+    if own == shape:
+        return tensor
+    extents, skipped = code.exprs(shape), len(shape) - len(own)
+    steps: list[Expr] = []
+    for size, given, wanted in zip(own, code.exprs(own), extents[skipped:], strict=True):
+        if size == 1 or size == shape[skipped + len(steps)]:
+            steps.append(as_expr(int(size != 1)))
+            continue
+        fits = tirx.Or(tirx.EQ(given, as_expr(1)), tirx.EQ(given, wanted))
+        code.require(lambda _: fits, f"The shapes at {describe(node)} do not match")  # noqa: B023
+        steps.append(tirx.min(given - 1, as_expr(1)))
+
+    def element(index: Sequence[Expr], source: Any, steps: Sequence[Expr]) -> Expr:
+        return source(*(i * step for i, step in zip(index[skipped:], steps, strict=True)))
+
+    return code.compute("stretch", extents, element, tensor, steps)
+
+
+def scalar(code: Emitter, tensor: RelaxExpr) -> RelaxExpr:
+    return code.emit(relax.op.reshape(tensor, ())) if tensor.ty.ndim else tensor
+
+
+@converts("Shape", "Size")
+def _sizes(code: Emitter, node: ir.Node) -> RelaxExpr:
+    shape = code.sizes.ranked(node.inputs[0])
+    dims = shape[attribute(node, "start", 0) : attribute(node, "end")]
+    dims = (product(shape),) if node.op_type == "Size" else dims
+
+    def element(index: Sequence[Expr], sizes: Sequence[Expr]) -> Expr:
+        total = sizes[-1] if sizes else as_expr(0)
+        for axis, size in enumerate(sizes[:-1]):
+            total = tirx.Select(tirx.EQ(index[0], as_expr(axis)), size, total)
+        return total
+
+    return code.compute("sizes", code.shape(node.outputs[0]), element, code.exprs(dims))
+
+
+@converts("Reshape", "Flatten", "Squeeze")
+def _reshape(code: Emitter, node: ir.Node) -> RelaxExpr:
+    shapes = [code.sizes.ranked(value) for value in (node.inputs[0], node.outputs[0])]
+    counts = [product(shape) for shape in shapes]
+    if counts[0] != counts[1]:
+        same = tirx.EQ(*code.exprs(counts))
+        code.require(lambda _: same, f"The elements at {describe(node)} do not fill its shape")
+    if node.op_type == "Squeeze":
+        axes = steering_axes(node, 1, len(shapes[0]), 0) or ()
+        for size in code.exprs(shapes[0][axis] for axis in axes if shapes[0][axis] != 1):
+            single = tirx.EQ(size, as_expr(1))
+            code.require(lambda _: single, f"An axis of {describe(node)} is not 1")  # noqa: B023
+    return relax.op.reshape(code.operand(node, 0), relax.ShapeExpr(code.exprs(shapes[1])))
+
+
+@converts("Expand")
+def _expand(code: Emitter, node: ir.Node) -> RelaxExpr:
+    own, shape = code.sizes.ranked(node.inputs[0]), code.sizes.ranked(node.outputs[0])
+    target = code.sizes.extents(node, code.sizes.elements(node.inputs[1]) or ())
+    for asked, size in zip(target[::-1], shape[::-1], strict=False):
+        if asked not in (1, size):
+            given, wanted = code.exprs([asked, size])
+            fits = tirx.Or(tirx.EQ(given, as_expr(1)), tirx.EQ(given, wanted))
+            code.require(lambda _: fits, f"The shapes at {describe(node)} do not match")  # noqa: B023
+    return stretch(code, node, code.operand(node, 0), own, shape)
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(code: Emitter, node: ir.Node) -> RelaxExpr:
+    given = attribute(node, "value")
+    value = np.zeros((), np.float32) if given is None else given.numpy().reshape(())
+    shape = relax.ShapeExpr(code.shape(node.outputs[0]))
+    return relax.op.broadcast_to(relax.const(value, str(value.dtype)), shape)
+
+
+@converts("Tile")
+def _tile(code: Emitter, node: ir.Node) -> RelaxExpr:
+    shapes = (code.sizes.ranked(value) for value in (node.inputs[0], node.outputs[0]))
+    repeated = [own != size for own, size in zip(*shapes, strict=True)]
+
+    def element(index: Sequence[Expr], source: Any) -> Expr:
+        axes = zip(index, source.shape, repeated, strict=True)
+        return source(*(i % size if wraps else i for i, size, wraps in axes))
+
+    return code.compute("tile", code.shape(node.outputs[0]), element, code.operand(node, 0))
+
+
+@converts("Range")
+def _range(code: Emitter, node: ir.Node) -> RelaxExpr:
+    start, limit, delta = (scalar(code, code.operand(node, index)) for index in range(3))
+    shape, dtype = code.shape(node.outputs[0]), str(dtype_of(node.outputs[0]))
+    known = [code.sizes.elements(value) for value in node.inputs]
+    if None in known or not is_static(known[2] or ()) or known[2] == [0]:
+        code.name_sizes(code.launch(_range_length(code, start, limit, delta)), *shape)
+
+    def element(index: Sequence[Expr], start: Any, delta: Any) -> Expr:
+        return start() + index[0].astype(dtype) * delta()
+
+    return code.compute("range", shape, element, start, delta)
+
+
+def _range_length(code: Emitter, *operands: RelaxExpr) -> Kernel:
+    kernel = Kernel("range_length", dense_view([1], "int64", [0]))
+    start, limit, delta = (kernel.let(kernel.load(code.view(t), [])) for t in operands)
+    steps = kernel.let(tirx.ceil((limit - start).astype("float64") / delta.astype("float64")))
+    kernel.require(tirx.abs(steps) < 2.0**62, "A Range has no end", ValueError)
+    kernel.store(kernel.output, [0], tirx.max(steps.astype("int64"), as_expr(0)))
+    return kernel
+
+
+def _part(
+    code: Emitter, source: RelaxExpr, result: ir.Value, starts: Shape, steps: list[int]
+) -> RelaxExpr:
+    def element(index: Sequence[Expr], source: Any, starts: Sequence[Expr]) -> Expr:
+        return source(*(s + i * step for s, i, step in zip(starts, index, steps, strict=True)))
+
+    return code.compute("slice", code.shape(result), element, source, code.exprs(starts))
+
+
+@converts("Slice")
+def _slice(code: Emitter, node: ir.Node) -> RelaxExpr:
+    starts, (count,) = code.sizes.offsets[node], code.sizes.ranked(node.inputs[1])
+    axes = steering_axes(node, 3, len(starts), count) or ()
+    given = dict(zip(axes, slice_steps(node, count) or (), strict=True))
+    steps = [given.get(axis, 1) for axis in range(len(starts))]
+    return _part(code, code.operand(node, 0), node.outputs[0], tuple(starts), steps)
+
+
+@converts("Split")
+def _split(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    shape = code.sizes.ranked(node.inputs[0])
+    axis = attribute(node, "axis", 0) % len(shape)
+    parts = [code.sizes.ranked(value)[axis] for value in node.outputs]
+    *starts, total = itertools.accumulate(parts, initial=0)
+    fits = tirx.all(
+        tirx.EQ(*code.exprs([total, shape[axis]])), *(e >= 0 for e in code.exprs(parts))
+    )
+    code.require(lambda _: fits, f"The parts of {describe(node)} do not add up to its input")
+    before, after = (0,) * axis, (0,) * (len(shape) - axis - 1)
+    return [
+        _part(code, code.operand(node, 0), value, (*before, start, *after), [1] * len(shape))
+        for value, start in zip(node.outputs, starts, strict=True)
+    ]
+
+
+@converts("Pad")
+def _pad(code: Emitter, node: ir.Node) -> RelaxExpr:
+    mode, offsets = attribute(node, "mode", "constant"), code.sizes.offsets[node]
+    own, shape = code.sizes.ranked(node.inputs[0]), code.sizes.ranked(node.outputs[0])
+    changed = [offsets[axis] != 0 or own[axis] != shape[axis] for axis in range(len(own))]
+    filler = code.operand(node, 2)
+    if filler is None:
+        filler = relax.const(0, str(dtype_of(node.outputs[0])))
+    if mode != "constant":
+        filled = [size > 0 for size in code.exprs(itertools.compress(own, changed))]
+        code.require(lambda _: tirx.all(True, *filled), f"{describe(node)} has nothing to repeat")
+
+    def element(index: Sequence[Expr], source: Any, filler: Any, offsets: Sequence[Expr]) -> Expr:
+        places = [i + offset for i, offset in zip(index, offsets, strict=True)]
+        axes = list(zip(places, source.shape, changed, strict=True))
+        if mode != "constant":
+            return source(*(_folded(mode, at, size) if pads else at for at, size, pads in axes))
+        inside = [tirx.And(at >= 0, at < size) for at, size, pads in axes if pads]
+        return tirx.if_then_else(tirx.all(True, *inside), source(*places), filler())
+
+    operands = code.operand(node, 0), scalar(code, filler), code.exprs(offsets)
+    return code.compute("pad", code.exprs(shape), element, *operands)
+
+
+def _folded(mode: str, position: Expr, size: Expr) -> Expr:
+    if mode == "edge":
+        return tirx.max(tirx.min(position, size - 1), as_expr(0))
+    if mode == "wrap":
+        return position % size
+    period = tirx.max(2 * size - 2, as_expr(1))
+    return tirx.min(position % period, period - position % period)
+
+
+@converts("Min", "Max")
+def _extreme(code: Emitter, node: ir.Node) -> RelaxExpr:
+    """The importer would first copy all the operands into one tensor."""
+    pick = relax.op.minimum if node.op_type == "Min" else relax.op.maximum
+    return functools.reduce(pick, (code.operand(node, i) for i in range(len(node.inputs))))
+
+
+@converts("SequenceConstruct")
+def _sequence(code: Emitter, node: ir.Node) -> RelaxExpr:
+    return relax.Tuple([code.operand(node, index) for index in range(len(node.inputs))])
+
+
+@converts("Gather")
+def _gather(code: Emitter, node: ir.Node) -> RelaxExpr:
+    """The importer would look up the length of the axis with three more kernels."""
+    if GUARD in node.metadata_props:
+        return _guard(code, node)
+    shape, known = code.sizes.ranked(node.inputs[0]), constant(node.inputs[1])
+    axis = attribute(node, "axis", 0) % len(shape)
+    stop, length = axis + len(code.sizes.ranked(node.inputs[1])), shape[axis]
+    single = known.item() if known is not None and known.size == 1 else None
+    inside = single is not None and isinstance(length, int) and -length <= single < length
+
+    def element(index: Sequence[Expr], source: Any, indices: Any) -> Expr:
+        if inside:
+            return source(*index[:axis], as_expr(single % length), *index[stop:])
+        at = indices(*index[axis:stop]).astype("int64")
+        return source(
+            *index[:axis], tirx.Select(at < 0, at + source.shape[axis], at), *index[stop:]
+        )
+
+    operands = code.operand(node, 0), code.operand(node, 1)
+    return code.compute("gather", code.shape(node.outputs[0]), element, *operands)
+
+
+def _guard(code: Emitter, node: ir.Node) -> RelaxExpr:
+    """TVM's own loops would not notice the index that a failed guard gives them."""
+    failures = code.view(code.operand(node, 1))
+    code.require(lambda kernel: tirx.EQ(kernel.load(failures, []), as_expr(0)), str(node.name))
+    return scalar(code, code.operand(node, 0))

@@ -1,0 +1,162 @@
+"""Writing a Relax function from the importer's bindings and from ours."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import tvm
+from tvm import relax, te, tirx
+
+from tvm_prep.cpu.emit.calling import call_kernel
+from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.layout import Storage, View, dense_view
+from tvm_prep.cpu.tir_sizes import Expr, size_of
+from tvm_prep.ops.sizes.algebra import Dim, symbols_of
+from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.to_relax.dimensions import Dimensions
+from tvm_prep.to_relax.flattening import FlatGraph
+
+RelaxExpr = Any  # a Relax expression
+
+
+class Emitter:
+    """The importer's bindings are taken over only when something needs them."""
+
+    def __init__(
+        self, imported: tvm.IRModule, flat: FlatGraph, sizes: Sizes, dimensions: Dimensions
+    ) -> None:
+        self.sizes = sizes
+        self.builder = relax.BlockBuilder(imported)
+        self.bindings: list[Any] = []
+        self._dimensions = dimensions
+        self._supplied: dict[Hashable, RelaxExpr] = {}
+        self._defined: set[Dim] = set()
+        main = imported["main"]
+        bindings = [binding for block in main.body.blocks for binding in block.bindings]
+        self._waiting = {binding.var: (place, binding) for place, binding in enumerate(bindings)}
+        results = [main.body.body] if len(flat.outputs) == 1 else bindings[-1].value.fields
+        self._tensors: dict[Hashable, RelaxExpr] = dict(zip(flat.outputs, results, strict=True))
+        self._tensors.update(zip(flat.inputs, main.params, strict=False))
+
+    def tensor(self, key: Hashable) -> RelaxExpr:
+        needed, variables = [], list(relax.analysis.free_vars(self._tensors[key]))
+        while variables:
+            if (found := self._waiting.pop(variables.pop(), None)) is not None:
+                needed.append(found)
+                variables.extend(relax.analysis.free_vars(found[1].value))
+        self.bindings += [binding for _, binding in sorted(needed, key=lambda item: item[0])]
+        return self._tensors[key]
+
+    def origins(self) -> dict[str, str]:
+        """The name of the ONNX node behind each variable that holds an output of one."""
+        return {
+            tensor.name: str(node.name)
+            for key, tensor in [*self._tensors.items(), *self._supplied.items()]
+            if isinstance(key, ir.Value)
+            and (node := key.producer())
+            and isinstance(tensor, relax.Var)
+        }
+
+    def operand(self, node: ir.Node, index: int) -> RelaxExpr:
+        """None for an optional input that is left out."""
+        if (node, index) in self.sizes.stretched:
+            return self._tensors[node, index]
+        absent = index >= len(node.inputs) or node.inputs[index] is None
+        return None if absent else self.tensor(node.inputs[index])
+
+    def fill(self, key: Hashable, tensor: RelaxExpr) -> None:
+        """Supply what the importer took for an input."""
+        variable, self._supplied[key] = self._tensors.get(key), tensor
+        if variable is None:
+            self._tensors[key] = tensor
+            return
+        shape, equal = tensor.ty.shape, tvm.sym.Analyzer().can_prove_equal
+        if isinstance(shape, relax.ShapeExpr) and all(map(equal, shape, variable.ty.shape)):
+            self.bindings.append(relax.VarBinding(variable, tensor))
+        else:
+            self.bindings.append(relax.MatchCast(variable, tensor, variable.ty))
+
+    def emit(self, expr: Any) -> RelaxExpr:
+        sequence = self.builder.normalize(relax.SeqExpr([], expr))
+        self.bindings += [binding for block in sequence.blocks for binding in block.bindings]
+        return sequence.body
+
+    def cast(self, expr: Any, kind: Any) -> Any:
+        """`expr` as that type, checked at run time. New variables in the type get their values."""
+        variable = relax.Var("checked", kind)
+        self.bindings.append(relax.MatchCast(variable, self.emit(expr), kind))
+        return variable
+
+    @contextmanager
+    def branch(self) -> Iterator[list[Any]]:
+        outer, self.bindings = self.bindings, []
+        yield self.bindings
+        self.bindings = outer
+
+    def compute(
+        self, name: str, shape: Sequence[Expr], element: Callable[..., Expr], *operands: Any
+    ) -> RelaxExpr:
+        """The tensor whose elements are `element(index, *operands)`. Pass symbols as operands."""
+
+        def loops(extents: Sequence[Expr], *given: Any) -> Any:
+            return te.compute(extents, lambda *index: element(index, *given), name=name)
+
+        call = self.builder.call_te(loops, list(shape), *operands, primfunc_name_hint=name)
+        return self.emit(call)
+
+    def view(self, tensor: Any) -> View:
+        tensor = self.emit(tensor)
+        shape = tuple(map(size_of, tensor.ty.shape.values))
+        return View.whole(Storage(shape, str(tensor.ty.dtype.dtype), expr=tensor))
+
+    def launch(self, kernel: Kernel) -> RelaxExpr:
+        return self.emit(call_kernel(kernel, self.builder))
+
+    def exprs(self, dims: Iterable[Dim]) -> list[Expr]:
+        """Sizes as TVM expressions. Those that take a kernel are computed here if they are new."""
+        dims = list(dims)
+        for dim in dims:
+            self._define(dim)
+        return [self._dimensions.expr(dim) for dim in dims]
+
+    def shape(self, value: ir.Value | None) -> list[Expr]:
+        return self.exprs(self.sizes.ranked(value))
+
+    def name_sizes(self, tensor: RelaxExpr, *variables: Expr) -> None:
+        """Give new variables the values in a vector of integers."""
+        self.cast(relax.op.tensor_to_shape(tensor), relax.ShapeType(list(variables)))
+
+    def require(self, condition: Callable[[Kernel], Expr], message: str) -> None:
+        """A check that no pass removes: each of them keeps the cast that follows it."""
+        kernel = Kernel("check", dense_view([1], "int64", [0]))
+        kernel.require(condition(kernel), message, ValueError)
+        kernel.store(kernel.output, [0], tirx.const(0, "int64"))
+        self.name_sizes(self.launch(kernel), tirx.Var("checked", "int64"))
+
+    def _define(self, dim: Dim) -> None:
+        for symbol in symbols_of(dim):
+            definition = self.sizes.algebra.definitions.get(symbol)
+            if definition is None or definition.kind == "read" or symbol in self._defined:
+                continue
+            for operand in definition.operands:
+                self._define(operand)
+            if definition.kind == "size":
+                self._defined.add(symbol)
+                self._compute_size(symbol, definition.operands[0])
+
+    def _compute_size(self, symbol: Dim, value: Dim) -> None:
+        kernel = Kernel("size", dense_view([1], "int64", [0]))
+        views = {
+            tensor: self.view(self.tensor(tensor)) for tensor in self.sizes.algebra.reads(value)
+        }
+
+        def read(tensor: ir.Value, position: int) -> Expr:
+            index = map(int, np.unravel_index(position, self.sizes.ranked(tensor)))
+            return kernel.load(views[tensor], list(index)).astype("int64")
+
+        size = kernel.let(self._dimensions.expr(value, read, kernel.let))
+        kernel.require(size >= 0, "A size that the model computes is negative", ValueError)
+        kernel.store(kernel.output, [0], size)
+        self.name_sizes(self.launch(kernel), self._dimensions.variable(symbol))

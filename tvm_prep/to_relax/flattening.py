@@ -1,0 +1,114 @@
+"""The graph that TVM's importer gets: the stage with holes where we supply the code.
+
+A hole's operands are outputs of that graph, and its results are inputs. The nodes of If branches
+stand beside the others, and go back into their branches afterwards.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from tvm_prep.graph.names import fresh_name, make_names_unique
+from tvm_prep.graph.nodes import sources, subgraphs
+from tvm_prep.ops.sizes.algebra import Dim, Shape, symbols_of
+from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.support import is_converted_by_us
+
+
+@dataclass(frozen=True)
+class Raw:
+    """A value as the importer made it, before its new sizes get their symbols."""
+
+    value: ir.Value
+
+
+class FlatGraph:
+    """`inputs` and `outputs` have a key for each input and output of `model`, in order.
+
+    A key is a value of the stage, a `Raw` one, or the `(node, index)` of a stretched operand.
+    """
+
+    def __init__(self, stage: ir.Model, sizes: Sizes, every_value: bool) -> None:
+        self.inputs: dict[Hashable, Shape] = {}
+        self.outputs: list[Hashable] = []
+        self.holes: set[ir.Node] = set()
+        self._sizes = sizes
+        self._graph = ir.Graph(
+            [], [], nodes=[], opset_imports=dict(stage.opset_imports), name="main"
+        )
+        self._copies: dict[Hashable, ir.Value] = {}
+        self._wanted: dict[Hashable, None] = dict.fromkeys(stage.graph.outputs)
+        self._symbols: set[Dim] = set()
+        self._names = {
+            str(value.name) for value in (*stage.graph.inputs, *stage.graph.initializers.values())
+        }
+        for value in stage.graph.inputs:
+            self._add_input(value, value, sizes.ranked(value), str(value.name))
+        self._add_nodes(stage.graph)
+        definitions = sizes.algebra.definitions.values()
+        self._wanted |= dict.fromkeys(d.operands[0] for d in definitions if d.kind == "read")
+        if every_value:
+            self._wanted |= dict.fromkeys(
+                v for n in stage.graph.all_nodes() for v in n.outputs if v.name
+            )
+        self.outputs = [key for key in self._wanted if self._copy(key) is not None]
+        self._graph.outputs.extend(self._copies[key] for key in self.outputs)
+        self.model = ir.Model(self._graph, ir_version=stage.ir_version)
+        make_names_unique(self.model)
+
+    def _add_nodes(self, graph: ir.Graph) -> None:
+        sizes = self._sizes
+        for node in graph:
+            operands: list[Hashable] = list(node.inputs)
+            for index, value in enumerate(node.inputs):
+                if value is not None and (node, index) in sizes.stretched:
+                    self._wanted[value] = None
+                    self._add_input((node, index), value, sizes.stretched[node, index])
+                    operands[index] = node, index
+            results = [value for value in node.outputs if value.name]
+            if is_converted_by_us(node, sizes):
+                self.holes.add(node)
+                self._wanted |= dict.fromkeys(sources(node))
+                for branch in subgraphs(node):
+                    self._add_nodes(branch)
+                    self._wanted |= dict.fromkeys(branch.outputs)
+            else:
+                results = self._add_copy(node, operands)
+            for value in results:
+                if (shape := sizes.shape(value)) is not None:
+                    self._add_input(value, value, shape)
+
+    def _add_copy(self, node: ir.Node, operands: list[Hashable]) -> list[ir.Value]:
+        """Returns the outputs that have a size that no input explains."""
+        outputs = [
+            ir.Value(name=value.name, type=value.type, shape=value.shape) for value in node.outputs
+        ]
+        inputs = [self._copy(key) for key in operands]
+        self._graph.append(
+            ir.Node("", node.op_type, inputs, node.attributes, outputs=outputs, name=node.name)
+        )
+        new = []
+        for value, copy in zip(node.outputs, outputs, strict=True):
+            symbols = {s for dim in self._sizes.shape(value) or () for s in symbols_of(dim)}
+            definitions = (self._sizes.algebra.definitions.get(s) for s in symbols - self._symbols)
+            if any(found is None or found.kind == "size" for found in definitions):
+                new.append(value)
+                self._copies[Raw(value)], self._wanted[Raw(value)] = copy, None
+            else:
+                self._copies[value] = copy
+        return new
+
+    def _add_input(self, key: Hashable, like: ir.Value, shape: Shape, name: str = "") -> None:
+        if not name:
+            self._names.add(name := fresh_name(f"hole_{len(self.inputs)}", self._names))
+        self._copies[key] = ir.Value(name=name, type=like.type, shape=ir.Shape([None] * len(shape)))
+        self._graph.inputs.append(self._copies[key])
+        self.inputs[key] = shape
+        self._symbols.update(symbol for dim in shape for symbol in symbols_of(dim))
+
+    def _copy(self, key: Hashable) -> ir.Value | None:
+        if key not in self._copies and isinstance(key, ir.Value) and key.const_value is not None:
+            self._copies[key] = ir.val(str(key.name), const_value=key.const_value)
+            self._graph.register_initializer(self._copies[key])
+        return self._copies.get(key)

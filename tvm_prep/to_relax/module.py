@@ -1,0 +1,143 @@
+"""A stage as a Relax module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+import tvm
+from tvm import relax
+
+from tvm_prep.errors import UnsupportedError
+from tvm_prep.graph.nodes import attribute, describe, first_line, sources
+from tvm_prep.graph.quiet import quiet
+from tvm_prep.ops.analysis import analyse
+from tvm_prep.to_relax.conversions import accumulating, arithmetic, detection, recurrent, shaping  # noqa: F401
+from tvm_prep.to_relax.conversions.table import CONVERSIONS
+from tvm_prep.to_relax.dimensions import Dimensions
+from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
+from tvm_prep.to_relax.flattening import FlatGraph, Raw
+from tvm_prep.to_relax.stock_importer import culprit, import_graph, output_fault
+
+
+def to_relax(
+    model: ir.Model,
+    keep_params_in_input: bool = False,
+    sanitize_input_names: bool = True,
+    variables: Mapping[str, Any] | None = None,
+    origins: dict[str, str] | None = None,
+) -> tvm.IRModule:
+    """Import `model`. `variables` holds TVM variables to use for the symbols of their names.
+
+    `origins` is filled with the ONNX node behind each Relax variable, by their names.
+    """
+    with quiet():
+        try:
+            module = _module(
+                model, keep_params_in_input, sanitize_input_names, variables or {}, origins
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # The importer raises anything from AssertionError on.
+            where = getattr(error, "__notes__", [culprit(error)])[0]
+            raise _refusal(model, f"{where}: {first_line(error)[:300]}") from error
+    if fault := output_fault(module, model):
+        raise _refusal(model, fault)
+    return module
+
+
+def _refusal(model: ir.Model, failure: str) -> UnsupportedError:
+    is_open = any(v.shape is None or not v.shape.is_static() for v in model.graph.inputs)
+    fix = "Fix the input shapes with `shapes` or `dims`" if is_open else "Rewrite it with `rules`"
+    return UnsupportedError(f"TVM's importer cannot convert {failure}. {fix}.")
+
+
+def _module(
+    model: ir.Model,
+    keep_params: bool,
+    sanitize: bool,
+    variables: Mapping[str, Any],
+    origins: dict[str, str] | None,
+) -> tvm.IRModule:
+    sizes = analyse(model)
+    flat, dimensions = (
+        FlatGraph(model, sizes, origins is not None),
+        Dimensions(sizes.algebra, variables),
+    )
+    shapes = [[dimensions.expr(dim) for dim in shape] for shape in flat.inputs.values()]
+    imported = import_graph(flat.model, shapes, keep_params, sanitize)
+    count = len(model.graph.inputs)
+    if len(flat.inputs) == count and flat.outputs == list(model.graph.outputs) and origins is None:
+        return imported
+    imported = relax.transform.ToNonDataflow()(imported)
+    main, code = imported["main"], Emitter(imported, flat, sizes, dimensions)
+    results = _emit_graph(code, model.graph, flat)
+    result = code.emit(results[0] if len(results) == 1 else relax.Tuple(results))
+    if origins is not None:
+        origins |= code.origins()
+    parameters = [*main.params[:count], *main.params[len(flat.inputs) :]]
+    body = relax.SeqExpr([relax.BindingBlock(code.bindings)], result)
+    function = relax.Function(parameters, code.builder.normalize(body), attrs=main.attrs)
+    code.builder.update_func(
+        imported.get_global_var("main"), function.with_attr("num_input", count)
+    )
+    tidy = [
+        relax.transform.Normalize(),
+        relax.transform.ConvertToDataflow(min_size=1),
+        relax.transform.DeadCodeElimination(),
+    ]
+    return tvm.transform.Sequential(tidy)(code.builder.get())
+
+
+def _emit_graph(code: Emitter, graph: ir.Graph, flat: FlatGraph) -> list[RelaxExpr]:
+    for node in graph:
+        try:
+            _emit_node(code, node, flat)
+        except Exception as error:
+            error.add_note(describe(node))
+            raise
+    return [code.tensor(value) for value in graph.outputs]
+
+
+def _emit_node(code: Emitter, node: ir.Node, flat: FlatGraph) -> None:
+    sizes = code.sizes
+    for index, value in enumerate(node.inputs):
+        if (shape := sizes.stretched.get((node, index))) is not None:
+            stretched = shaping.stretch(code, node, code.tensor(value), sizes.ranked(value), shape)
+            code.fill((node, index), stretched)
+    if node not in flat.holes:
+        for value in (value for value in node.outputs if value in flat.inputs):
+            code.shape(value)
+            code.fill(value, code.tensor(Raw(value)))
+        return
+    results = (
+        _if(code, node, flat) if node.op_type == "If" else CONVERSIONS[node.op_type](code, node)
+    )
+    results = results if isinstance(results, list) else [results]
+    for value, result in zip(node.outputs, results, strict=True):
+        if value.name:
+            code.fill(value, code.emit(result))
+
+
+def _if(code: Emitter, node: ir.Node, flat: FlatGraph) -> list[RelaxExpr]:
+    """Only the branch that is taken runs. TVM's importer would run both."""
+    condition, *_ = [code.tensor(value) for value in sources(node)]
+    branches = []
+    for name in ("then_branch", "else_branch"):
+        with code.branch() as bindings:
+            results = code.emit(relax.Tuple(_emit_graph(code, attribute(node, name), flat)))
+            body = code.builder.normalize(relax.SeqExpr([relax.BindingBlock(bindings)], results))
+        branches.append(relax.SeqExpr([], _outlined(code, body, name)))
+    chosen = code.emit(relax.If(shaping.scalar(code, condition), *branches))
+    return [relax.TupleGetItem(chosen, index) for index in range(len(node.outputs))]
+
+
+def _outlined(code: Emitter, body: Any, name: str) -> Any:
+    """A call of `body`. TVM would reuse the memory of a branch outside it, and crash there."""
+    taken = [v for v in relax.analysis.free_vars(body) if not isinstance(v.ty, tvm.ir.PrimType)]
+    used = relax.analysis.free_symbolic_vars(relax.Function([], body))
+    in_types = (s for v in taken for s in relax.analysis.tir_vars_in_type(v.ty))
+    symbols = list(dict.fromkeys([*used, *in_types]))
+    sizes = [relax.Var("sizes", relax.ShapeType(symbols))] if symbols else []
+    function = relax.utils.copy_with_new_vars(relax.Function([*sizes, *taken], body))
+    callee = code.builder.add_func(function, name)
+    return callee(*[relax.ShapeExpr(symbols)] * len(sizes), *taken)

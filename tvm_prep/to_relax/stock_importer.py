@@ -1,0 +1,137 @@
+"""Handing a graph to TVM's own importer."""
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import tvm
+from tvm import relax
+from tvm.relax.frontend.onnx import from_onnx
+
+from tvm_prep.graph.nodes import constant
+from tvm_prep.graph.writing import LARGE_WEIGHT
+from tvm_prep.ops.support import steers
+from tvm_prep.runtime.tensors import to_tensor
+
+_QUANTISED = (ir.DataType.INT8, ir.DataType.UINT8)
+
+
+def import_graph(
+    model: ir.Model, shapes: Sequence[Sequence[Any]], keep_params: bool, sanitize: bool
+) -> tvm.IRModule:
+    """`model` is changed. Left to itself, the importer would take a size of 0 for a symbol."""
+    _compute_empty_constants(model.graph)
+    if keep_params:
+        _keep_only_weights_as_initializers(model.graph)
+    weights = [] if keep_params else _large_weights_to_inputs(model.graph)
+    shapes = [*shapes, *(weight.shape for weight in weights)]
+    module = from_onnx(
+        ir.serde.serialize_model(model),
+        {value.name: list(shape) for value, shape in zip(model.graph.inputs, shapes, strict=True)},
+        keep_params_in_input=keep_params,
+        sanitize_input_names=sanitize,
+    )
+    if weights:
+        main, count = module["main"], len(shapes) - len(weights)
+        constants = [relax.const(to_tensor(weight)) for weight in weights]
+        main = main.bind_params(dict(zip(main.params[count:], constants, strict=True)))
+        module["main"] = main.with_attr("num_input", count)
+    return module
+
+
+def _large_weights_to_inputs(graph: ir.Graph) -> list[np.ndarray]:
+    """As initializers they would be copied into a protobuf, and from there twice more."""
+    weights = []
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        if tensor is not None and tensor.size >= LARGE_WEIGHT and _is_weight(value):
+            if tensor.dtype.numpy().kind == "V":  # DLPack cannot pass bfloat16 and its like.
+                continue
+            weights.append(tensor.numpy())
+            del graph.initializers[name]
+            value.const_value = None
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+            graph.inputs.append(value)
+    return weights
+
+
+def culprit(error: Exception) -> str:
+    """The importer's messages name no node, but its stack holds the one that it was at."""
+    nodes = [
+        node
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if isinstance(node := frame.f_locals.get("node"), onnx.NodeProto)
+    ]
+    return f"{nodes[-1].op_type} node {nodes[-1].name!r}" if nodes else "the graph"
+
+
+def output_fault(module: tvm.IRModule, model: ir.Model) -> str | None:
+    """Where the module's results are not the tensors that the model declares."""
+    returned = module["main"].ret_ty
+    types = returned.fields if len(model.graph.outputs) > 1 else [returned]
+    for found, value in zip(types, model.graph.outputs, strict=True):
+        if isinstance(value.type, ir.SequenceType):
+            continue
+        if not isinstance(found, relax.TensorType):
+            return f"output {value.name!r}: it makes a shape or a scalar of it, not a tensor"
+        if not isinstance(found.shape, relax.ShapeExpr) or value.shape is None:
+            continue
+        ours = list(found.shape.values)
+        if len(ours) != len(value.shape) or any(
+            isinstance(size, tvm.tirx.IntImm) and isinstance(wanted, int) and size.value != wanted
+            for size, wanted in zip(ours, value.shape, strict=True)
+        ):
+            return f"output {value.name!r}: it gives it the shape {ours}, not {value.shape}"
+    return None
+
+
+def _compute_empty_constants(graph: ir.Graph) -> None:
+    """TVM cannot load code that holds an empty constant, but it can slice nothing from a tensor."""
+    for name, value in list(graph.initializers.items()):
+        empty = constant(value)
+        if empty is None or empty.size or (_steers(value) and not value.is_graph_output()):
+            continue
+        one = np.zeros([max(size, 1) for size in empty.shape], empty.dtype)
+        arrays = (one, np.zeros(empty.ndim, np.int64), np.array(empty.shape, np.int64))
+        parts = [_constant_node(ir.tensor(a), f"{name}_part{i}") for i, a in enumerate(arrays)]
+        nothing = ir.node("Slice", [part.outputs[0] for part in parts], name=f"{name}_slice")
+        _replace_initializer(graph, value, [*parts, nothing])
+
+
+def _keep_only_weights_as_initializers(graph: ir.Graph) -> None:
+    """The importer makes every initializer a parameter, and then cannot read the shapes in them."""
+    names = set(graph.initializers)
+    for name, value in list(graph.initializers.items()):
+        # It also drops this prefix, and would merge two weights that differ in nothing else.
+        clashes = name.startswith("onnx::") and name.removeprefix("onnx::") in names
+        if value.const_value is not None and (clashes or not _is_weight(value)):
+            _replace_initializer(graph, value, [_constant_node(value.const_value, name)])
+
+
+def _constant_node(tensor: ir.TensorProtocol, name: str) -> ir.Node:
+    return ir.node("Constant", [], {"value": tensor}, outputs=[ir.Value(name=name)], name=name)
+
+
+def _replace_initializer(graph: ir.Graph, value: ir.Value, nodes: list[ir.Node]) -> None:
+    result = nodes[-1].outputs[0]
+    result.name, result.type, result.shape = value.name, value.type, value.shape
+    value.replace_all_uses_with(result, replace_graph_outputs=True)
+    del graph.initializers[str(value.name)]
+    if len(graph):
+        graph.insert_before(graph[0], nodes)
+    else:
+        graph.extend(nodes)
+
+
+def _steers(value: ir.Value) -> bool:
+    return any(steers(*use) for use in value.uses())
+
+
+def _is_weight(value: ir.Value) -> bool:
+    tensor = value.const_value
+    if tensor is None or not tensor.shape.rank() or _steers(value):
+        return False
+    return tensor.dtype.is_floating_point() or tensor.dtype in _QUANTISED

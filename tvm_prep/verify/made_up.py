@@ -1,0 +1,117 @@
+"""Seeded inputs for verifying a model that came with no samples."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.inputs.interface import TensorSpec
+from tvm_prep.graph.nodes import attribute, dims_of
+
+# Sizes for open dimensions, as (first axis, other axes). Networks that downsample need the last.
+_OPEN_SIZES = ((2, 5), (2, 2), (2, 32), (2, 224))
+_SEQUENCE_LENGTH = 3
+_MOST_ELEMENTS_WHEN_OPEN = 1 << 24
+_KEEPS_VALUES = frozenset(
+    """
+    Cast Concat Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze
+    """.split()
+)
+
+
+def made_up_inputs(
+    inputs: Sequence[TensorSpec], values: Mapping[str, np.ndarray], prepared: ir.Model
+) -> Iterator[dict[str, np.ndarray]]:
+    """Candidate feeds, the most searching first. The caller takes one that the model can run."""
+    graph_inputs = {value.name: value for value in prepared.graph.inputs}
+    for shapes in _candidate_shapes(inputs):
+        # Positive numbers suit a model that takes a root or a logarithm of its input.
+        for positive in (False, True):
+            random = np.random.default_rng(0)
+            yield {
+                spec.name: values[spec.name]
+                if spec.name in values
+                else _made_up(random, spec, shape, graph_inputs[spec.name], positive)
+                for spec, shape in zip(inputs, shapes, strict=True)
+            }
+
+
+def _candidate_shapes(inputs: Sequence[TensorSpec]) -> Iterator[list[list[int]]]:
+    leading = {spec.shape[0] for spec in inputs if spec.shape}
+    tried: list[list[list[int]]] = []
+    for first, other in _OPEN_SIZES:
+        shapes = [
+            [
+                n if isinstance(n, int) else first if n in leading else other
+                for n in spec.shape or ()
+            ]
+            for spec in inputs
+        ]
+        too_large = tried and sum(map(math.prod, shapes)) > _MOST_ELEMENTS_WHEN_OPEN
+        if shapes not in tried and not too_large:
+            tried.append(shapes)
+            yield shapes
+
+
+def _made_up(
+    random: np.random.Generator, spec: TensorSpec, shape: list[int], value: ir.Value, positive: bool
+) -> Any:
+    if "seq" not in spec.containers:
+        return _noise(random, shape, spec.dtype, value, positive)
+    shapes = map(list, spec.elements or [shape] * _SEQUENCE_LENGTH)
+    return [_noise(random, each, spec.dtype, value, positive) for each in shapes]
+
+
+def _noise(
+    random: np.random.Generator, shape: list[int], dtype: np.dtype, value: ir.Value, positive: bool
+) -> np.ndarray:
+    if dtype.kind == "O":
+        return np.asarray(random.choice(["one", "two words", "3"], shape), object)
+    if dtype.kind not in "biu":
+        noise = random.uniform(0.1, 0.9, shape) if positive else random.standard_normal(shape)
+        return np.asarray(noise).astype(dtype)
+    low, high = (0, 2) if dtype.kind == "b" else _integer_range(value, dtype, positive)
+    array = np.asarray(random.integers(low, high, shape))
+    # Both ends occur, so the input is never constant and no mask is empty.
+    array.flat[-1:], array.flat[:1] = low, high - 1
+    return array.astype(dtype)
+
+
+def _integer_range(value: ir.Value, dtype: np.dtype, positive: bool) -> tuple[int, int]:
+    uses = list(_final_uses(value))
+    limits = [limit for node, index in uses if (limit := _index_limit(node, index))]
+    if limits:
+        return 0, min(*limits, np.iinfo(dtype).max)
+    if positive or any(node.op_type in ("Div", "Mod") and index == 1 for node, index in uses):
+        return 1, 4
+    if dtype.itemsize == 1:
+        return np.iinfo(dtype).min, np.iinfo(dtype).max + 1
+    return 0, 2  # Valid as a mask, a flag and an index alike.
+
+
+def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """Where a value's numbers are used, looking through operators that only move them."""
+    waiting, seen = [value], set()
+    while waiting:
+        for node, index in waiting.pop().uses():
+            if node.op_type not in _KEEPS_VALUES:
+                yield node, index
+            elif node not in seen:
+                seen.add(node)
+                waiting.extend(node.outputs)
+
+
+def _index_limit(node: ir.Node, index: int) -> int | None:
+    """The size of the axis that operand `index` selects from, if it does."""
+    shape = dims_of(node.inputs[0])
+    if shape and (node.op_type, index) == ("RoiAlign", 2):
+        return shape[0]
+    if index != 1 or not shape:
+        return None
+    if node.op_type in ("Gather", "GatherElements", "ScatterElements"):
+        return shape[attribute(node, "axis", 0)]
+    if node.op_type in ("GatherND", "ScatterND"):
+        return min(filter(None, shape), default=None)
+    return None
