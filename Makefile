@@ -34,7 +34,7 @@ define create_environment
 @echo "Installing packages into $(@D)"
 endef
 
-.PHONY: aarch64-check soak scale schema
+.PHONY: aarch64-check soak scale schema docs quantised-error
 .PHONY: help setup demo test lint bench costs nms-check conformance old-tvm install-check
 
 help:
@@ -48,10 +48,11 @@ demo: $(READY) ## Fetch a real model, try stock TVM, then compile, verify and ti
 test: $(READY) ## Run the tests; ARGS go to pytest
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
-lint: $(READY) ## Check style and types
+lint: $(READY) ## Check style, types and the layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy tvm_prep
+	$(BIN)/lint-imports --no-cache
 
 bench: $(READY) $(EXPORT_READY) ## Check and time real models beside their peers; takes THREADS and MODELS
 	@# Without its dependencies, OpenVINO comes without its telemetry.
@@ -73,6 +74,12 @@ conformance: $(READY) ## Run the ONNX standard's node tests and write docs/opera
 
 costs: $(READY) $(EXPORT_READY) ## Measure compile time, batches of 10 and x86-64-v3
 	$(BIN)/python -m benchmarks.costs $(MODELS)
+
+quantised-error: $(READY) ## Measure the error of MiniLM int8 on 200 inputs
+	$(BIN)/python -m benchmarks.quantised_error
+
+docs: $(READY) ## Write the tables of docs/rules.md again
+	$(BIN)/python -m tests.rule_tables
 
 schema: $(READY) ## Write the JSON Schema of job files again
 	$(BIN)/python -m tvm_prep.batch.schema > configs/jobs.schema.json

@@ -11,6 +11,7 @@ import tvm
 from typer.testing import CliRunner
 
 import tvm_prep
+from tests import rule_tables
 from tests.detector import SIZE, model_zoo_detector
 from tests.runtime.samples import CHECKOUT
 from tests.support import noise, parse
@@ -81,3 +82,7 @@ def test_links_lead_somewhere(page):
 def test_every_option_is_documented():
     text = (CHECKOUT / "docs" / "options.md").read_text()
     assert [name for name in Options.model_fields if f"`{name}`" not in text] == []
+
+
+def test_the_generated_tables_are_current():
+    assert rule_tables.PAGE.read_text() == rule_tables.current_page(), "Run `make docs`."

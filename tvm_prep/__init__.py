@@ -9,11 +9,13 @@ from tvm_prep.errors import (
     ConfigError,
     GuardError,
     InputError,
+    InternalError,
     InvalidModelError,
     PrepError,
     UnsupportedError,
     VerificationError,
 )
+from tvm_prep.report.version import VERSION
 
 if TYPE_CHECKING:
     from tvm_prep.batch.running import check_batch, run_batch
@@ -26,12 +28,13 @@ if TYPE_CHECKING:
 # ONNX Runtime reads this once, when it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "BundleError",
     "ConfigError",
     "GuardError",
     "InputError",
+    "InternalError",
     "InvalidModelError",
     "PrepError",
     "UnsupportedError",

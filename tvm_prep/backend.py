@@ -10,6 +10,7 @@ from onnx.backend import base
 from tvm_prep.errors import ConfigError, GuardError, InputError
 from tvm_prep.options import parse_options
 from tvm_prep.pipeline.compile import compile
+from tvm_prep.report.trace import log
 from tvm_prep.runtime.model import CompiledModel
 
 _MOST_KEPT = 16
@@ -36,8 +37,8 @@ class Representation(base.BackendRep):
         for compiled in (compiled for known, compiled in self._kept if known == shapes):
             try:
                 return self._outputs(*compiled.run(None, feeds))
-            except GuardError:
-                continue
+            except GuardError as error:
+                log.debug("A kept compilation does not fit: %s", error)
         compiled = compile(self._model, **{"samples": [feeds], **self._options})
         self.compilations += 1
         self._kept = [(shapes, compiled), *self._kept][:_MOST_KEPT]

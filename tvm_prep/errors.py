@@ -31,3 +31,7 @@ class BundleError(PrepError):
 
 class ConfigError(PrepError):
     """An option is wrong, or a tool that it needs is missing."""
+
+
+class InternalError(UnsupportedError):
+    """A fault in tvm_prep itself, which stops a valid model from being compiled."""

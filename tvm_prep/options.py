@@ -4,6 +4,7 @@ import difflib
 import operator
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -117,6 +118,14 @@ class Options(BaseModel):
     rules: tuple[Any, ...] = Field(
         default=(),
         description="Your own rules: Rule objects, functions, 'module:name' or 'file.py:name'.",
+    )
+    strict: bool | None = Field(
+        default=None,
+        description="Raise on a fault instead of working around it. Default: TVM_PREP_STRICT.",
+    )
+    dump: Path | None = Field(
+        default=None,
+        description="A folder for the program after each step. Default: TVM_PREP_DUMP, or none.",
     )
     progress: bool | None = Field(
         default=None,

@@ -6,7 +6,12 @@ from tvm.relax.frontend.onnx import onnx_frontend
 import tvm_prep
 from tests.support import check, noise, parse
 from tvm_prep import UnsupportedError
-from tvm_prep.ops.support import IMPORTED, OPERATORS, REFUSED, STEERING
+from tvm_prep.ops.table import standard_records
+
+IMPORTED = {name for name, record in standard_records().items() if record.imported}
+OPERATORS = {name for name, record in standard_records().items() if record.runs_in_tvm}
+REFUSED = {name: record.refusal for name, record in standard_records().items() if record.refusal}
+STEERING = {name: record.steering for name, record in standard_records().items() if record.steering}
 
 
 def test_the_table_matches_the_installed_importer():

@@ -13,7 +13,7 @@ from tests.runtime.samples import (
     session,
 )
 from tvm_prep import ConfigError, InputError, VerificationError
-from tvm_prep.pipeline import stage_builder as building
+from tvm_prep.pipeline import stage_builder
 
 
 def test_both_the_graph_and_the_code_are_verified():
@@ -25,13 +25,13 @@ def test_both_the_graph_and_the_code_are_verified():
 
 
 def test_wrong_code_fails_verification(monkeypatch):
-    build = building.build
+    build = stage_builder.build
 
     def with_wrong_weights(*given):
         built = build(*given)
         return replace(built, weights=[weight * 1.01 for weight in built.weights])
 
-    monkeypatch.setattr(building, "build", with_wrong_weights)
+    monkeypatch.setattr(stage_builder, "build", with_wrong_weights)
     with pytest.raises(VerificationError, match=r"compiled code differs.*output 'y'"):
         tvm_prep.compile(dense(), split="never")
 

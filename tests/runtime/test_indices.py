@@ -48,7 +48,7 @@ FEEDS = {"d": normal(0, ROWS, 8), "i": np.array([3, -1, 0, 7, 200])}
 
 def test_between_nodes_with_the_generic_schedule(monkeypatch):
     monkeypatch.setitem(vector_math.FUNCTIONS, "tanh", vector_math.erf)
-    compiled = tvm_prep.compile(MODEL, samples=[FEEDS])
+    compiled = tvm_prep.compile(MODEL, samples=[FEEDS], strict=False)
     assert "generic schedule" in compiled.report.notes[0]
     assert_checks_indices(compiled, MODEL, FEEDS)
 
@@ -58,6 +58,6 @@ def test_a_faulty_gather_goes_to_the_host_and_not_to_the_generic_schedule(monkey
         raise RuntimeError("no kernel")
 
     monkeypatch.setattr(reading, "gather", broken)
-    compiled = tvm_prep.compile(MODEL, samples=[FEEDS])
+    compiled = tvm_prep.compile(MODEL, samples=[FEEDS], strict=False)
     assert "runs on the host" in compiled.report.notes[0]
     assert_checks_indices(compiled, MODEL, FEEDS)

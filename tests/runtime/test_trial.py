@@ -12,16 +12,15 @@ from tests.runtime.answers import test_ties as ties
 from tests.runtime.samples import dense, normal, parse, run_python
 from tvm_prep import BundleError, VerificationError
 from tvm_prep.cli.commands import app
-from tvm_prep.pipeline import bundling
+from tvm_prep.pipeline import bundling, stage_builder
 from tvm_prep.pipeline import compile as compilation
-from tvm_prep.pipeline import stage_builder as building
 from tvm_prep.runtime.trial import ON_TARGET
 
 
 @pytest.fixture
 def built_elsewhere(tmp_path, monkeypatch):
     def build(model, change=lambda weight: weight, **options):
-        real = building.build
+        real = stage_builder.build
 
         def with_changed_weights(*given):
             built = real(*given)
@@ -30,7 +29,7 @@ def built_elsewhere(tmp_path, monkeypatch):
         with monkeypatch.context() as patch, pytest.warns(UserWarning, match="tvm-prep verify"):
             for module in (compilation, bundling):
                 patch.setattr(module, "why_not_runnable", lambda _: "this is another CPU")
-            patch.setattr(building, "build", with_changed_weights)
+            patch.setattr(stage_builder, "build", with_changed_weights)
             tvm_prep.compile(model, **options).save(tmp_path / "bundle")
         return tmp_path / "bundle"
 

@@ -62,7 +62,7 @@ def test_a_size_that_the_host_decides_may_be_zero():
 
 def test_an_operator_of_another_domain_runs_on_the_host_and_keeps_its_shape():
     model = parse("""g (float[2,4,4] x, float[4,4] w) => (float[2,4,4] y) {
-      inverse = com.microsoft.Inverse(x) y = MatMul(inverse, w) }""")
+      upper = com.microsoft.Trilu(x) y = MatMul(upper, w) }""")
     model.opset_import.add(domain="com.microsoft", version=1)
     result = tvm_prep.compile(model)
     assert [(s.engine, s.macs) for s in result.report.stages] == [("host", 0), ("tvm", 128)]

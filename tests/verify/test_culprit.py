@@ -42,7 +42,7 @@ def minimal_model(text):
 
 
 def recovered():
-    model = tvm_prep.compile(MODEL)
+    model = tvm_prep.compile(MODEL, strict=False)
     assert_same(model.run(None, noise(MODEL)), run_ort(MODEL, noise(MODEL)))
     assert model.report.verification.status == "passed"
     return [stage.engine for stage in model.report.stages], model.report.notes[0]
@@ -73,7 +73,7 @@ def test_a_built_in_rule(monkeypatch):
     monkeypatch.setattr(elementwise.functools, "reduce", lambda _, values: values[0])
     with pytest.raises(VerificationError, match=r"'sum_to_adds' .* Sum node 'total'"):
         tvm_prep.prepare(MODEL, split="never")
-    prepared = tvm_prep.prepare(MODEL)
+    prepared = tvm_prep.prepare(MODEL, strict=False)
     assert "'sum_to_adds'" in prepared.report.notes[0]
     assert_same(run_ort(prepared.model, noise(MODEL)), run_ort(MODEL, noise(MODEL)))
 
@@ -88,9 +88,9 @@ def test_a_schedule(monkeypatch):
     assert "generic schedule" in note
 
 
-def test_the_importer(monkeypatch):
+def test_a_conversion_of_ours(monkeypatch):
     monkeypatch.setitem(module.CONVERSIONS, "Max", lambda code, node: code.operand(node, 0))
-    with pytest.raises(VerificationError, match="Max node 'pick': TVM's importer"):
+    with pytest.raises(VerificationError, match="Max node 'pick': tvm_prep's own conversion"):
         tvm_prep.compile(MODEL, split="never")
     engines, note = recovered()
     assert engines == ["tvm", "host", "tvm"]

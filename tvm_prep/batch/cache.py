@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tvm_prep.errors import BundleError
 from tvm_prep.report.record import Report
+from tvm_prep.report.trace import ignoring, log
 from tvm_prep.runtime import storage
 from tvm_prep.runtime.contents import Contents
 
@@ -26,7 +27,8 @@ class Cache:
             with storage.reading(self._folder / key) as contents:
                 intact = True
                 return deliver(contents, destination)
-        except BundleError:
+        except BundleError as error:
+            log.debug("The cache entry is of no use: %s", error)
             if intact:
                 raise
             return None
@@ -37,11 +39,12 @@ class Cache:
         self._folder.mkdir(parents=True, exist_ok=True)
         with (self._folder / ".lock").open("a") as lock:
             # Otherwise one batch could clear away the entry that another has just repaired.
-            with suppress(OSError):  # Some network file systems cannot lock.
+            with ignoring("The file system cannot lock the cache", OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 storage.check_destination(entry)
-            except BundleError:  # Too damaged to pass for a bundle.
+            except BundleError as error:  # Too damaged to pass for a bundle.
+                log.debug("The cache entry is replaced: %s", error)
                 shutil.rmtree(entry, ignore_errors=True)
                 entry.unlink(missing_ok=True)
             storage.write(contents, entry)

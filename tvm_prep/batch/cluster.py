@@ -27,7 +27,7 @@ class Cluster:
             import distributed
         except ImportError:
             raise ConfigError(
-                "A scheduler needs Dask. Run `pip install 'tvm-prep[dask]'`."
+                "A scheduler needs Dask. Run `pip install '.[dask]'` in a checkout of tvm_prep."
             ) from None
         try:
             self._client = distributed.Client(

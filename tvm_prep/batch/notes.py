@@ -1,11 +1,11 @@
 """Short texts in the cache that save a slow import. A lost or damaged one only costs time."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 
 from tvm_prep.batch.files import replace_text
 from tvm_prep.batch.toolchain import fingerprint
+from tvm_prep.report.trace import ignoring
 
 
 class Notes:
@@ -13,13 +13,13 @@ class Notes:
         self._folder = folder
 
     def recall(self, key: str) -> str | None:
-        with suppress(OSError, ValueError, TypeError):
+        with ignoring("No note can be read", OSError, ValueError, TypeError):
             text, check = json.loads((self._folder / key).read_bytes())
             if check == fingerprint(key, text):
                 return text
         return None
 
     def remember(self, key: str, text: str) -> None:
-        with suppress(OSError):
+        with ignoring("A note cannot be kept", OSError):
             self._folder.mkdir(exist_ok=True)
             replace_text(self._folder / key, json.dumps([text, fingerprint(key, text)]))

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -18,6 +18,7 @@ from pydantic import ByteSize
 from tvm_prep.batch import worker
 from tvm_prep.batch.errors import JobError, UnreadableModelError
 from tvm_prep.batch.job import Limits
+from tvm_prep.report.trace import ignoring, log
 
 Watcher = Callable[[str], None]
 """Called often with the job's current step. It ends the job by raising."""
@@ -89,7 +90,7 @@ def _started(folder: Path, cwd: Path | None) -> Iterator[subprocess.Popen[bytes]
         try:
             yield process
         finally:
-            with suppress(ProcessLookupError):
+            with ignoring("The job's processes have ended", ProcessLookupError):
                 os.killpg(lifeline.pid, signal.SIGKILL)
             process.kill()
             process.wait()
@@ -97,7 +98,7 @@ def _started(folder: Path, cwd: Path | None) -> Iterator[subprocess.Popen[bytes]
 
 def _resident_bytes(pid: int) -> int:
     total = 0
-    with suppress(psutil.Error):
+    with ignoring("The job's memory cannot be read", psutil.Error):
         process = psutil.Process(pid)
         total = process.memory_info().rss
         for child in process.children(recursive=True):
@@ -114,7 +115,8 @@ def _size(count: int) -> str:
 def _step(folder: Path) -> str:
     try:
         return (folder / worker.STEP).read_text(encoding="utf-8", errors="replace")
-    except OSError:
+    except OSError as error:
+        log.debug("The job left no such file: %s", error)
         return ""
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from tvm_prep.batch.sources import Sources
 from tvm_prep.batch.toolchain import fingerprint
 from tvm_prep.errors import BundleError, ConfigError
 from tvm_prep.report.html import render_batch
+from tvm_prep.report.trace import ignoring
 from tvm_prep.runtime import storage
 
 PathLike = str | os.PathLike[str]
@@ -116,7 +117,7 @@ class _Batch:
 
     def _capacity(self) -> int:
         if self._cluster:
-            with suppress(Exception):  # Each job reports a lost scheduler.
+            with ignoring("The scheduler is lost, as each job will report", Exception):
                 return max(1, self._cluster.threads())
             return 1
         by_memory = psutil.virtual_memory().total // _MEMORY_FOR_EACH_JOB

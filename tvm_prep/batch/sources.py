@@ -16,6 +16,7 @@ from tvm_prep.batch.toolchain import fingerprint
 from tvm_prep.batch.worker import WorkOrder
 from tvm_prep.errors import ConfigError, InputError, InvalidModelError, PrepError
 from tvm_prep.options import parse_options
+from tvm_prep.report.trace import log
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,8 @@ def _external_locations(path: Path) -> list[str]:
                 model = onnx.parser.parse_model(content[:].decode())
             else:
                 model = onnx.load_model_from_string(content[:])
-        except (DecodeError, UnicodeDecodeError, onnx.parser.ParseError):
+        except (DecodeError, UnicodeDecodeError, onnx.parser.ParseError) as error:
+            log.debug("A model cannot be searched for external data: %r", error)
             return []  # The worker says what is wrong with it.
     return sorted({os.path.normpath(location) for location in _locations([model])})
 

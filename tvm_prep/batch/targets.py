@@ -9,6 +9,7 @@ from tvm_prep.batch.notes import Notes
 from tvm_prep.batch.toolchain import fingerprint
 from tvm_prep.errors import ConfigError
 from tvm_prep.options import did_you_mean
+from tvm_prep.report.trace import log
 
 # The lines of /proc/cpuinfo that say which CPU this is, on x86, Arm and RISC-V.
 _IDENTITY = re.compile(
@@ -44,6 +45,7 @@ class Targets:
 def _this_cpu() -> list[str]:
     try:
         lines = _IDENTITY.findall(Path("/proc/cpuinfo").read_text())
-    except OSError:
+    except OSError as error:
+        log.debug("The CPU cannot be identified: %s", error)
         return []
     return [platform.machine(), *sorted(set(lines))] if lines else []

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-_PACKAGES = "apache-tvm apache-tvm-ffi numpy onnx onnx-ir onnxruntime onnxsim sympy".split()
+_PACKAGES = "apache-tvm apache-tvm-ffi numpy onnx onnx-ir onnxruntime onnxsim".split()
 
 
 @functools.cache

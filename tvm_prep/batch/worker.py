@@ -9,7 +9,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 from tvm_prep.batch.errors import UnreadableModelError
 from tvm_prep.errors import InvalidModelError, PrepError
 from tvm_prep.report.progress import Progress
+from tvm_prep.report.trace import ignoring
 
 REQUEST, STEP, OUTCOME, BUNDLE = "request.pickle", "step.txt", "outcome.json", "bundle"
 
@@ -42,7 +43,8 @@ class _StepsToFile(Progress):
 def main() -> None:
     folder = Path(sys.argv[1])
     faulthandler.enable()
-    with suppress(OSError):  # When the machine runs out of memory, lose a job and not the batch.
+    # When the machine runs out of memory, lose a job and not the batch.
+    with ignoring("The out-of-memory score cannot be raised", OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     error, unreadable = None, False
     with warnings.catch_warnings(record=True) as caught:

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so `--help` and `run` start quickly."""
 
 import json
+import logging
 import shlex
 import sys
 from contextlib import redirect_stdout
@@ -20,6 +21,7 @@ from tvm_prep.report.inspection import inspection_lines
 from tvm_prep.report.progress import Progress
 from tvm_prep.report.record import Report
 from tvm_prep.report.terminal import render
+from tvm_prep.report.trace import log
 from tvm_prep.runtime.sequence_files import spread_sequences
 
 app = typer.Typer(
@@ -47,8 +49,14 @@ def _root(
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Show the log on standard error.")
+    ] = False,
 ) -> None:
     """Get ONNX models through TVM's Relax importer and out as fast CPU code."""
+    if verbose:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.DEBUG)
 
 
 @app.command()
@@ -94,6 +102,8 @@ def prepare(
     atol: flags.Atol = None,
     skip: flags.Skip = None,
     rules: flags.Rules = None,
+    strict: flags.Strict = None,
+    dump: flags.Dump = None,
     progress: flags.ShowProgress = None,
     config: flags.Config = None,
     as_json: flags.Json = False,
@@ -131,6 +141,8 @@ def compile(
     atol: flags.Atol = None,
     skip: flags.Skip = None,
     rules: flags.Rules = None,
+    strict: flags.Strict = None,
+    dump: flags.Dump = None,
     progress: flags.ShowProgress = None,
     config: flags.Config = None,
     as_json: flags.Json = False,

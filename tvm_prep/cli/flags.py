@@ -67,6 +67,8 @@ Precision = Annotated[
 Verify = Annotated[bool | None, _flag("verify", "--verify/--no-verify", more="Default: on.")]
 Rtol = Annotated[float | None, _flag("rtol")]
 Atol = Annotated[float | None, _flag("atol")]
+Strict = Annotated[bool | None, _flag("strict", "--strict/--no-strict")]
+Dump = Annotated[Path | None, _flag("dump", metavar="DIR")]
 ShowProgress = Annotated[
     bool | None,
     typer.Option(

@@ -7,9 +7,10 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_prep.cpu.emit.lowering import KernelLog
+from tvm_prep.cpu.emit.bindings import Emitted
 from tvm_prep.cpu.pipeline import optimize, to_virtual_machine
 from tvm_prep.cpu.target import Machine
+from tvm_prep.report.trace import timed
 from tvm_prep.runtime.tensors import array_view
 
 
@@ -19,20 +20,23 @@ class Built:
 
     executable: Any
     weights: list[np.ndarray]
-    kernels: KernelLog
+    calls: Emitted
 
 
 def build(mod: tvm.IRModule, target: tvm.target.Target, machine: Machine | None) -> Built:
     """With no `machine`, every operator keeps TVM's own loops, which are only threaded."""
-    kernels: KernelLog = {}
+    calls: Emitted = []
     with target:
-        mod = optimize(mod, machine, kernels)
+        mod = optimize(mod, machine, calls)
     builder, name = relax.BlockBuilder(mod), mod.get_global_var("main")
     main, constants = _with_constants_as_parameters(mod[name], builder)
     builder.update_func(name, main)
     mod = relax.transform.DeadCodeElimination()(builder.get())
-    executable = tvm.compile(mod, target, relax_pipeline=to_virtual_machine(target, trusted=True))
-    return Built(executable, [array_view(constant.value) for constant in constants], kernels)
+    with timed("generate machine code"):
+        executable = tvm.compile(
+            mod, target, relax_pipeline=to_virtual_machine(target, trusted=True)
+        )
+    return Built(executable, [array_view(constant.value) for constant in constants], calls)
 
 
 @relax.expr_functor.mutator

@@ -17,8 +17,9 @@ from tvm_prep.cpu.expressions import (
     substitute,
     walk,
 )
-from tvm_prep.cpu.layout import Shape
 from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
+from tvm_prep.ops.sizes.size import Shape
+from tvm_prep.report.trace import log
 
 # Inlining repeats a stage at each use, which a long chain of stages would make explode.
 _MOST_STAGES = 12
@@ -96,7 +97,8 @@ def read_formula(function: Any, arguments: Sequence[Shape | Expr]) -> Formula | 
         if any(isinstance(item, tirx.Var) and item not in known for item in walk(value)):
             return None
         value = substitute(value, symbols | _positions(stores[output], axes))
-    except UnknownExpressionError:
+    except UnknownExpressionError as error:
+        log.debug("A loop nest has an expression that the kernels lack: %s", error)
         return None
     buffers = [
         p for p, given in zip(parameters, arguments, strict=False) if isinstance(given, tuple)

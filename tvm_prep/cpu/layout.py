@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, estimate, exact_quotient
-
-Shape = tuple[Size, ...]
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import Shape, Size, exact_quotient, is_static, static, typical
 
 
 @dataclass(eq=False)
 class Storage:
-    """A dense row-major tensor: a constant `array`, or the Relax value `expr`."""
+    """A dense row-major buffer: a constant `array`, the Relax value `expr`, or one to compute."""
 
     shape: Shape
     dtype: str
@@ -27,6 +26,8 @@ class Storage:
 
 @dataclass(frozen=True)
 class View:
+    """Element `i` is the storage's element `offset + dot(strides, i)`."""
+
     storage: Storage
     shape: Shape
     strides: Shape  # in elements; 0 on a broadcast axis and on an axis of extent 1
@@ -57,7 +58,7 @@ class View:
 
     @property
     def is_static(self) -> bool:
-        return all(isinstance(size, int) for size in (*self.shape, *self.strides, self.offset))
+        return is_static([*self.shape, *self.strides, self.offset])
 
     @property
     def is_whole(self) -> bool:
@@ -67,16 +68,16 @@ class View:
     @property
     def order(self) -> list[int]:
         """The axes from the outermost in memory to the innermost."""
-        steps = [abs(estimate(stride)) or float("inf") for stride in self.strides]
+        steps = [abs(typical(stride)) or float("inf") for stride in self.strides]
         return sorted(range(self.rank), key=lambda axis: -steps[axis])
 
     def numpy(self) -> np.ndarray | None:
         array = self.storage.array
         if array is None or not self.is_static:
             return None
-        shape = [estimate(extent) for extent in self.shape]
-        strides = [estimate(stride) * array.itemsize for stride in self.strides]
-        start = array.reshape(-1)[estimate(self.offset) :]
+        shape = [static(extent) for extent in self.shape]
+        strides = [static(stride) * array.itemsize for stride in self.strides]
+        start = array.reshape(-1)[static(self.offset) :]
         return np.lib.stride_tricks.as_strided(start, shape, strides, writeable=False)
 
     def address(self, index: Sequence[Expr]) -> Expr:
@@ -145,8 +146,9 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
 
-def dense_view(shape: Sequence[Size], dtype: str, order: Sequence[int]) -> View:
-    """A view of new storage that holds its axes in `order`."""
+def dense_view(shape: Sequence[Size], dtype: str, order: Sequence[int] | None = None) -> View:
+    """A view of new storage that holds its axes in `order`, by default row-major."""
+    order = range(len(shape)) if order is None else order
     storage = Storage(tuple(shape[axis] for axis in order), dtype)
     return View.whole(storage).permute(order.index(axis) for axis in range(len(shape)))
 

@@ -1,4 +1,4 @@
-"""The Relax pipeline that gives `tvm.compile` the fast kernels."""
+"""The back end in order: legalise, read, fuse, plan, emit, then lower for the virtual machine."""
 
 import warnings
 from collections.abc import Callable
@@ -8,14 +8,19 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from tvm_prep.cpu.emit.bindings import Emitted, emit_plan
 from tvm_prep.cpu.emit.codegen import build_kernels
-from tvm_prep.cpu.emit.lowering import KernelLog, Lowering
-from tvm_prep.cpu.passes.generic import schedule_remaining
+from tvm_prep.cpu.emit.generic import schedule_remaining
+from tvm_prep.cpu.passes.composites import tag_of
+from tvm_prep.cpu.passes.fusion import fuse, groups_text
 from tvm_prep.cpu.passes.legalizing import legalize
+from tvm_prep.cpu.passes.planning import make_plan
 from tvm_prep.cpu.passes.readers import READERS
 from tvm_prep.cpu.passes.reading import Reader
 from tvm_prep.cpu.target import Machine, names_cpu, read_target
 from tvm_prep.options import parse_options
+from tvm_prep.report.faults import own_work
+from tvm_prep.report.trace import dump, timed
 
 
 def cpu_pipeline(
@@ -45,35 +50,54 @@ def cpu_pipeline(
 
 
 def optimize(
-    mod: tvm.IRModule, machine: Machine | None, log: KernelLog | None = None
+    mod: tvm.IRModule, machine: Machine | None, emitted: Emitted | None = None
 ) -> tvm.IRModule:
-    """Replace the operators of a module by kernels: scheduled for a machine, or else generic."""
-    mod = tvm.transform.Sequential(
-        [
-            relax.backend.DispatchSampling(),
-            relax.backend.DispatchSortScan(),
-            legalize(kept=READERS),
-            relax.transform.ConvertToDataflow(min_size=1),
-            relax.transform.DeadCodeElimination(),
-        ]
-    )(mod)
+    """Replace the operators of a module by kernels for a machine, or else by TVM's own loops.
+
+    Each kernel that is generated is added to `emitted`.
+    """
+    with timed("legalise"):
+        mod = tvm.transform.Sequential(
+            [
+                relax.backend.DispatchSampling(),
+                relax.backend.DispatchSortScan(),
+                legalize(kept=READERS),
+                relax.transform.ConvertToDataflow(min_size=1),
+                relax.transform.DeadCodeElimination(),
+            ]
+        )(mod)
+    dump("legalised.py", mod.script)
     builder = relax.BlockBuilder(mod)
 
     def lower(block: Any) -> list[Any]:
         assert machine is not None
-        return Lowering(Reader(mod).read(block), builder, machine, {} if log is None else log).run()
+        with timed("read and fuse"), own_work("read the Relax code"):
+            graph = Reader(mod).read(block)
+            fused = fuse(graph)
+        dump("fused.txt", lambda: groups_text(graph, fused))
+        with timed("plan"), own_work("plan the kernels"):
+            plan = make_plan(graph, fused, machine)
+        dump("plan.txt", plan.__str__)
+        with timed("emit"), own_work("write the kernels"):
+            bindings, calls = emit_plan(plan, builder)
+        if emitted is not None:
+            emitted.extend(calls)
+        return bindings
 
     for name, function in mod.functions_items():
-        if machine and isinstance(function, relax.Function):
+        if machine and isinstance(function, relax.Function) and not tag_of(function):
             body = _lowered(function.body, lower)
             lowered = relax.Function(
                 function.params, body, function.ret_ty, function.is_pure, function.attrs
             )
             builder.update_func(name, lowered)
-    mod = relax.transform.Normalize()(builder.get())
-    # The virtual machine reshapes without a copy.
-    mod = legalize(kept=["relax.reshape"])(mod)
-    return schedule_remaining(relax.transform.DeadCodeElimination()(mod))
+    with timed("emit"):
+        mod = relax.transform.Normalize()(builder.get())
+        # The virtual machine reshapes without a copy.
+        mod = legalize(kept=["relax.reshape"])(mod)
+        mod = schedule_remaining(relax.transform.DeadCodeElimination()(mod))
+    dump("kernels.py", mod.script)
+    return mod
 
 
 def to_virtual_machine(target: tvm.target.Target, trusted: bool = False) -> tvm.transform.Pass:

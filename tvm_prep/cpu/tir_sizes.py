@@ -1,96 +1,118 @@
-"""Extents and strides, which are whole numbers or products of run-time symbols."""
+"""Sizes as TIR expressions and back. Their bounds cross Relax in an attribute of the module."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+import functools
+import json
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass, field
 from typing import Any, TypeAlias
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
+from tvm_prep.ops.sizes.size import (
+    Bounds,
+    Kind,
+    Size,
+    Symbol,
+    Symbolic,
+    limits,
+    ordered_terms,
+    typical,
+)
+
 Expr: TypeAlias = Any  # A TIR expression. TVM ships no type information.
 
-_ASSUMED_EXTENT = 64
-
-
-@dataclass(frozen=True, order=True)
-class _Factor:
-    text: str
-    identity: int
-    expr: Expr = field(compare=False)
+_BOUNDS = "tvm_prep.size_bounds"
+_POLYNOMIAL = {tirx.Add: operator.add, tirx.Sub: operator.sub, tirx.Mul: operator.mul}
+_DIVISIONS = {tirx.FloorDiv: operator.floordiv, tirx.FloorMod: operator.mod}
+_EXTREMES: dict[type, tuple[Kind, Callable[..., Any]]] = {
+    tirx.Min: ("min", min),
+    tirx.Max: ("max", max),
+}
+_OPERATIONS: dict[Kind, Callable[..., Expr]] = {
+    "floordiv": lambda a, b: tirx.floordiv(a, tirx.max(b, as_expr(1))),
+    "min": tirx.min,
+    "max": tirx.max,
+    "choose": lambda test, a, b: tirx.Select(test < 0, a, b),
+}
 
 
 @dataclass(frozen=True)
-class Symbolic:
-    """A product in normal form, so that equal strides compare equal."""
-
-    coefficient: int
-    factors: tuple[_Factor, ...]
-
-    def __mul__(self, other: "Size") -> "Size":
-        if isinstance(other, int):
-            return _product(self.coefficient * other, self.factors)
-        return _product(self.coefficient * other.coefficient, self.factors + other.factors)
-
-    def __add__(self, other: "Size") -> "Size":
-        return self if other == 0 else size_of(as_expr(self) + as_expr(other))
-
-    def __floordiv__(self, other: int) -> "Size":
-        return size_of(as_expr(self) // other)
-
-    __rmul__ = __mul__
-    __radd__ = __add__
+class _TirOrigin:
+    identity: int
+    text: str
+    expr: Expr = field(compare=False)
 
 
-Size: TypeAlias = int | Symbolic
+def with_bounds(mod: tvm.IRModule, bounds: Mapping[str, Bounds]) -> tvm.IRModule:
+    """The module, with what is known about the variables of these names."""
+    known = {name: astuple(each) for name, each in bounds.items() if each != Bounds()}
+    return mod.with_attr(_BOUNDS, json.dumps(known)) if known else mod
 
 
-def _product(coefficient: int, factors: tuple[_Factor, ...]) -> Size:
-    return Symbolic(coefficient, tuple(sorted(factors))) if coefficient and factors else coefficient
+def bounds_in(mod: tvm.IRModule) -> dict[str, Bounds]:
+    known = json.loads(str(mod.get_attr(_BOUNDS) or "{}"))
+    return {name: Bounds(*each) for name, each in known.items()}
 
 
-def size_of(expr: Expr) -> Size:
-    if not isinstance(expr, tirx.IntImm | tirx.Var):
-        expr = tvm.sym.Analyzer().simplify(expr)
-    if isinstance(expr, tirx.IntImm):
-        return int(expr.value)
-    if isinstance(expr, tirx.Mul):
-        return size_of(expr.a) * size_of(expr.b)
-    return Symbolic(1, (_Factor(str(expr), tvm_ffi.structural_hash(expr), expr),))
+def size_of(expr: Expr, bounds: Mapping[str, Bounds] | None = None) -> Size:
+    """The size that an integer expression stands for. `bounds` has variables by their names."""
+
+    def read(expr: Expr) -> Size:
+        kind = type(expr)
+        if kind is tirx.IntImm:
+            return int(expr.value)
+        if kind in _POLYNOMIAL:
+            return _POLYNOMIAL[kind](read(expr.a), read(expr.b))
+        if kind in _DIVISIONS and isinstance(expr.b, tirx.IntImm) and expr.b.value > 0:
+            return _DIVISIONS[kind](read(expr.a), int(expr.b.value))
+        if kind in _EXTREMES:
+            (name, pick), (a, b) = _EXTREMES[kind], sorted(map(read, (expr.a, expr.b)), key=str)
+            low, high = map(pick, limits(a), limits(b))
+            return Symbol(name, (a, b), bounds=Bounds(low, high, pick(typical(a), typical(b)))).size
+        is_variable = isinstance(expr, tirx.Var)
+        text = expr.name if is_variable else str(expr)
+        known = (bounds or {}).get(text, Bounds() if is_variable else Bounds(-math.inf, math.inf))
+        origin = _TirOrigin(tvm_ffi.structural_hash(expr), text, expr)
+        return Symbol("given", origin=origin, name=text, bounds=known).size
+
+    is_plain = isinstance(expr, tirx.IntImm | tirx.Var)
+    return read(expr if is_plain else tvm.sym.Analyzer().simplify(expr))
 
 
-def as_expr(size: Size | Expr) -> Expr:
+def _own_expr(symbol: Symbol) -> Expr:
+    assert isinstance(symbol.origin, _TirOrigin), f"{symbol.text} has no TIR variable"
+    return symbol.origin.expr.astype("int64")
+
+
+def as_expr(
+    size: Size | Expr,
+    leaf: Callable[[Symbol], Expr] = _own_expr,
+    let: Callable[[Expr], Expr] = lambda expr: expr,
+) -> Expr:
+    """A size as an int64 expression. An expression stays as it is.
+
+    `leaf` gives the symbols that are not plain arithmetic, and `let` may name shared parts.
+    """
     if isinstance(size, int):
         return tirx.IntImm("int64", size)
     if not isinstance(size, Symbolic):
         return size
-    expr = as_expr(size.coefficient)
-    for factor in size.factors:
-        expr = factor.expr * expr
-    return expr
 
+    @functools.cache
+    def symbol(found: Symbol) -> Expr:
+        if found.kind not in _OPERATIONS:
+            return leaf(found)
+        return let(_OPERATIONS[found.kind](*map(polynomial, found.operands)))
 
-def product(sizes: Any) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return total
+    def polynomial(value: Size) -> Expr:
+        terms = (
+            functools.reduce(operator.mul, [*map(symbol, symbols), as_expr(factor)])
+            for symbols, factor in ordered_terms(value)
+        )
+        return functools.reduce(operator.add, terms)
 
-
-def estimate(size: Size) -> int:
-    """A number for heuristics. Correctness must not depend on it."""
-    return (
-        size if isinstance(size, int) else size.coefficient * _ASSUMED_EXTENT ** len(size.factors)
-    )
-
-
-def ceil_div(size: Size, divisor: int) -> Size:
-    return (size + (divisor - 1)) // divisor
-
-
-def exact_quotient(size: Size, divisor: Size) -> Size | None:
-    top, bottom = (Symbolic(s, ()) if isinstance(s, int) else s for s in (size, divisor))
-    above, below = Counter(top.factors), Counter(bottom.factors)
-    if top.coefficient % bottom.coefficient or below - above:
-        return None
-    return _product(top.coefficient // bottom.coefficient, tuple((above - below).elements()))
+    return polynomial(size)

@@ -8,8 +8,11 @@ import onnx_ir as ir
 
 from tvm_prep.graph.inference import infer_node
 from tvm_prep.graph.names import fresh_name
-from tvm_prep.graph.nodes import dims_of, dtype_of, is_used, subgraphs, within
+from tvm_prep.graph.nodes import describe, dims_of, dtype_of, is_used, subgraphs, within
 from tvm_prep.graph.parts import copy_node
+from tvm_prep.report.trace import log
+
+_OBJECTIONS = "tvm_prep.objections"  # the key in a node's `meta`
 
 
 class Builder:
@@ -18,6 +21,12 @@ class Builder:
     def __init__(self, model: ir.Model, node: ir.Node) -> None:
         self.model = model
         self._node = node
+        self._objection: str | None = None
+
+    def decline(self, reason: str) -> ir.Value | None:
+        """Return this to leave alone a node that needs the rule. `inspect` shows the reason."""
+        self._objection = reason
+        return None
 
     def constant(self, array: Any, like: ir.Value | None = None) -> ir.Value:
         """A new initializer, of the dtype of `like` if that is given."""
@@ -120,3 +129,18 @@ def replace_node(node: ir.Node, replacements: Sequence[ir.Value | None]) -> None
         for index in range(len(inner.inputs)):
             inner.replace_input_with(index, None)
     graph.remove(node, safe=True)
+
+
+def note_objection(build: Builder, rule: str) -> None:
+    """Keep on the builder's node why a rule declined it, or forget an earlier reason."""
+    node, reason = build._node, build._objection
+    if reason is None:
+        node.meta.get(_OBJECTIONS, {}).pop(rule, None)
+    elif node.meta.setdefault(_OBJECTIONS, {}).get(rule) != reason:
+        node.meta[_OBJECTIONS][rule] = reason
+        log.debug("Rule %s declines %s: %s", rule, describe(node), reason)
+
+
+def objections(node: ir.Node) -> dict[str, str]:
+    """Why each rule that could have rewritten a node left it alone."""
+    return dict(node.meta.get(_OBJECTIONS, {}))

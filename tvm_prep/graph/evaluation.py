@@ -11,11 +11,13 @@ import onnx
 import onnx_ir as ir
 
 from tvm_prep.graph.exact_kernels import with_exact_kernels
-from tvm_prep.graph.nodes import attribute, detached, dims_of, first_line, operand, sources
+from tvm_prep.graph.nodes import attribute, describe, detached, dims_of, operand, sources
 from tvm_prep.graph.parts import part_of, up_to
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.graph.skeleton import skeleton
 from tvm_prep.graph.writing import is_large
+from tvm_prep.report.faults import first_line
+from tvm_prep.report.trace import log
 from tvm_prep.runtime.host_engines import (
     ONNX_RUNTIME,
     REFERENCE,
@@ -63,7 +65,7 @@ def _type_without_numpy_form(node: ir.Node) -> bool:
     return any(v.dtype is not None and v.dtype.numpy().kind == "V" for v in ends)
 
 
-def counts_overhang(node: ir.Node) -> bool:
+def _counts_overhang(node: ir.Node) -> bool:
     """With no `pads`, the standard's tests average over all of a `ceil_mode` window."""
     padded = "pads" in node.attributes or attribute(node, "auto_pad", "NOTSET") != "NOTSET"
     return not padded and all(attribute(node, name) for name in ("ceil_mode", "count_include_pad"))
@@ -97,7 +99,7 @@ _ONNX_RUNTIME_DEPARTURES = (
     _same_padding_with_long_strides,
     _crop_and_resize,
     _type_without_numpy_form,
-    counts_overhang,
+    _counts_overhang,
     _masked_attention,
     _unpooling_of_many_axes,
     _col2im_of_volumes,
@@ -120,6 +122,7 @@ class HostModel:
                 self._session = _onnxruntime_session(model, optimised)
                 return
             except Exception as error:  # ONNX Runtime's exceptions share no base class.
+                log.debug("ONNX Runtime cannot load the model: %s", first_line(error))
                 refusal = error
         try:
             self.engine = REFERENCE
@@ -161,8 +164,8 @@ def onnxruntime_types(
                 skeleton(for_onnxruntime(alone)).SerializeToString(), threads=1
             )
             found = {output.name: output for output in session.get_outputs()}
-        except Exception:  # Whatever follows the node then stays on the host.
-            pass
+        except Exception as error:  # Whatever follows the node then stays on the host.
+            log.debug("ONNX Runtime infers nothing for %s: %s", describe(node), first_line(error))
     types: list[tuple[ir.TypeProtocol | None, ir.Shape | None]] = []
     for output in (found.get(value.name) for value in node.outputs):
         if output is None or not (match := re.fullmatch(r"(seq\()?tensor\((\w+)\)+", output.type)):
@@ -194,7 +197,8 @@ def evaluate(node: ir.Node, inputs: list[np.ndarray | None], model: ir.Model) ->
     alone = onnx.helper.make_model_gen_version(graph, opset_imports=opsets)
     try:
         session = onnxruntime_session(alone.SerializeToString(), threads=1)
-    except Exception:
+    except Exception as error:
+        log.debug("ONNX Runtime cannot load %s: %s", describe(node), first_line(error))
         session = None
     engines: list[Callable[[], Any]] = [lambda: reference_session(alone)]
     if session is not None and not any(departs(node) for departs in _ONNX_RUNTIME_DEPARTURES):
@@ -203,8 +207,8 @@ def evaluate(node: ir.Node, inputs: list[np.ndarray | None], model: ir.Model) ->
         try:
             with quiet():
                 return list(engine().run(None, feeds))
-        except Exception:  # The node stays, and shape inference or the importer explains why.
-            continue
+        except Exception as error:  # The node stays, and a later step explains why.
+            log.debug("%s cannot be evaluated: %s", describe(node), first_line(error))
     return None
 
 

@@ -7,16 +7,9 @@ import onnx
 import onnx_ir as ir
 
 from tvm_prep.errors import InvalidModelError
-from tvm_prep.graph.nodes import (
-    constant,
-    declaration,
-    describe,
-    detached,
-    first_line,
-    schema_of,
-    subgraphs,
-)
+from tvm_prep.graph.nodes import constant, declaration, describe, detached, schema_of, subgraphs
 from tvm_prep.graph.skeleton import LARGEST_OPERAND
+from tvm_prep.report.faults import first_line
 
 # Earlier versions count a `ceil_mode` window that starts in the padding. No runtime computes it.
 _POOLS = ("MaxPool", "AveragePool", "LpPool")

@@ -16,15 +16,14 @@ DTYPES = frozenset(
 )
 
 
+def operator_name(node: ir.Node) -> str:
+    """The operator, behind its domain unless that is the standard's."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
 def describe(node: ir.Node) -> str:
     """How messages name a node."""
-    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    return f"{operator} node {node.name!r}"
-
-
-def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[0].rstrip(". ") if lines else type(error).__name__
+    return f"{operator_name(node)} node {node.name!r}"
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:

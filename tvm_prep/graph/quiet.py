@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
+from tvm_prep.report.trace import log_held_back
+
 # Descriptors belong to the process: threads that restored them out of order would lose them.
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -17,7 +19,7 @@ _ONE_AT_A_TIME = threading.RLock()
 @contextmanager
 def quiet() -> Iterator[None]:
     """Discard warnings, standard output and standard error while the block runs."""
-    with _ONE_AT_A_TIME, ExitStack() as stack:
+    with log_held_back(), _ONE_AT_A_TIME, ExitStack() as stack:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         sink = stack.enter_context(Path(os.devnull).open("w"))

@@ -14,11 +14,11 @@ from onnx import external_data_helper
 
 from tvm_prep.errors import InvalidModelError, UnsupportedError
 from tvm_prep.graph.names import make_names_unique
-from tvm_prep.graph.nodes import first_line
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.graph.repairs import Repair, repair
 from tvm_prep.graph.skeleton import fault_of
 from tvm_prep.graph.writing import LARGE_WEIGHT
+from tvm_prep.report.faults import first_line
 from tvm_prep.runtime.alignment import aligned_empty
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto

@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from tvm_prep.errors import ConfigError
 from tvm_prep.graph.nodes import weight_bytes
+from tvm_prep.graph.skeleton import skeleton
 
 # Well under protobuf's 2 GB limit, since a tool may add to a model before it serialises it.
 LARGEST_INLINE_MODEL = 1 << 30
@@ -73,3 +75,8 @@ def _replace_files(staged: Path, folder: Path) -> None:
         old.discard(file.replace(folder / file.name))
     for file in old:
         file.unlink()
+
+
+def as_text(model: ir.Model) -> str:
+    """The model in ONNX's text syntax, with its large weights shown as inputs."""
+    return onnx.printer.to_text(skeleton(model))

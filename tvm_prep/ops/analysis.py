@@ -1,29 +1,35 @@
 """One pass over a model that gives every tensor a shape, in numbers and symbols."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from tvm_prep.graph.evaluation import onnxruntime_types
 from tvm_prep.graph.inference import Inferred, ShapeFault, inferred_outputs
-from tvm_prep.graph.nodes import attribute, static_shape, subgraphs
-from tvm_prep.ops.shape_functions import SHAPE_FUNCTIONS
-from tvm_prep.ops.sizes.algebra import Dim, Shape, symbols_of
-from tvm_prep.ops.sizes.contents import follow_content
-from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.graph.nodes import attribute, describe, static_shape, subgraphs
+from tvm_prep.ops.sizes.facts import LARGEST_CONTENT, Sizes, as_content
+from tvm_prep.ops.sizes.size import Bounds, Shape, Size, Symbol, is_static, static, symbols_of
+from tvm_prep.ops.table import record_of
+from tvm_prep.report.faults import own_work
+from tvm_prep.report.trace import is_strict, log
 
 
-def analyse(model: ir.Model) -> Sizes:
-    """Also fills in the types that ONNX's inference leaves out."""
+def analyse(model: ir.Model, bounds: Mapping[str, Bounds] | None = None) -> Sizes:
+    """The sizes in a model, given the `bounds` of its named input dimensions.
+
+    It also fills in the types that ONNX's inference leaves out.
+    """
     analysis = _Analysis(model)
     algebra = analysis.sizes.algebra
     tensors = [v for v in model.graph.inputs if v.shape is not None and _is_tensor(v)]
     for dim in (dim for value in tensors for dim in value.shape or ()):
         if not isinstance(dim, int) and dim.value:
-            algebra.named(dim.value)  # Ahead of the fresh symbols, which must differ from these.
+            # Ahead of the fresh symbols, which must differ from these.
+            algebra.given(dim.value, (bounds or {}).get(dim.value))
     for value in tensors:
         analysis.sizes.shapes[value] = tuple(
-            d if isinstance(d, int) else algebra.named(d.value) if d.value else algebra.fresh()
+            d if isinstance(d, int) else algebra.given(d.value) if d.value else algebra.fresh()
             for d in value.shape or ()
         )
     analysis.run(model.graph)
@@ -48,10 +54,22 @@ class _Analysis:
                 sizes.contents.pop(value, None)
                 # What a branch implies does not hold where it is not taken.
                 for dim in (sizes.shapes[value] or ()) if graph is self._model.graph else ():
-                    sizes.algebra.is_extent(dim)
-            follow_content(sizes, node)
+                    sizes.algebra.note_extent(dim)
+            self._follow_elements(node)
 
-    def _shapes(self, node: ir.Node) -> Sequence[Sequence[Dim] | None]:
+    def _follow_elements(self, node: ir.Node) -> None:
+        """Record the elements of a small output, if they follow from those of the inputs."""
+        follow, dims = record_of(node).elements, self.sizes.shape(node.outputs[0])
+        if follow is None or dims is None or not is_static(dims):
+            return
+        shape = tuple(map(static, dims))
+        if math.prod(shape) <= LARGEST_CONTENT:
+            found = follow(self.sizes, node, shape)
+            elements = [element for element in found or () if element is not None]
+            if found is not None and len(elements) == math.prod(shape):
+                self.sizes.contents[node.outputs[0]] = as_content(elements, shape)
+
+    def _shapes(self, node: ir.Node) -> Sequence[Sequence[Size] | None]:
         kind = node.op_type if not node.domain else None
         if kind == "If":
             return self._branches(node)
@@ -64,31 +82,38 @@ class _Analysis:
         settled = None not in fixed and all(map(self.sizes.is_static, given))
         if settled and kind not in ("Slice", "Pad"):
             return fixed
-        if kind in SHAPE_FUNCTIONS and all(self.sizes.shape(v) is not None for v in given):
+        shapes_of = record_of(node).shape
+        if shapes_of and all(self.sizes.shape(v) is not None for v in given):
             try:
-                if (found := SHAPE_FUNCTIONS[kind](self.sizes, node)) is not None:
+                if (found := shapes_of(self.sizes, node)) is not None:
                     return fixed if settled else found
-            except (ValueError, IndexError, TypeError):  # An invalid node, in an unused branch.
-                pass
+            except (ValueError, IndexError, TypeError) as error:
+                # Only a branch that is never taken may hold an invalid node.
+                if is_strict() and node.graph is self._model.graph:
+                    with own_work(f"work out the shapes at {describe(node)}"):
+                        raise
+                log.warning("The shape function fails at %s: %r", describe(node), error)
         return self._from_onnx(node)
 
     def _from_onnx(self, node: ir.Node) -> list[Shape | None]:
         """ONNX carries the names of dimensions through most operators."""
-        names: dict[str, Dim] = {}
+        names: dict[str, Size] = {}
+        keys: dict[Size, str] = {}
 
         def named(value: ir.Value) -> ir.Shape | None:
             shape = self.sizes.shape(value)
             if shape is None:  # The elements of a sequence may differ in a dimension with a name.
                 dims = None if _is_tensor(value) else value.shape
                 return dims and ir.Shape([d if isinstance(d, int) else None for d in dims])
-            names.update({f"d{hash(dim):x}".replace("-", "_"): dim for dim in shape})
-            keys = {dim: name for name, dim in names.items()}
+            for dim in shape:
+                names[keys.setdefault(dim, f"known_{len(keys)}")] = dim
             return ir.Shape([dim if isinstance(dim, int) else keys[dim] for dim in shape])
 
         results: Sequence[Inferred] | None
         try:
             results = inferred_outputs(node, self._model, named)
-        except ShapeFault:
+        except ShapeFault as fault:
+            log.debug("%s", fault)
             return [None] * len(node.outputs)
         if results is None:
             results = onnxruntime_types(node, self._model, named)
@@ -150,11 +175,11 @@ class _Analysis:
         self.run(graph)
         return [self.sizes.shape(value) for value in graph.outputs]
 
-    def _symbols(self) -> set[Dim]:
+    def _symbols(self) -> set[Symbol]:
         shapes = filter(None, self.sizes.shapes.values())
         return {symbol for shape in shapes for dim in shape for symbol in symbols_of(dim)}
 
-    def _joined(self, a: Shape | None, b: Shape | None, outside: set[Dim]) -> Shape | None:
+    def _joined(self, a: Shape | None, b: Shape | None, outside: set[Symbol]) -> Shape | None:
         if a is None or b is None or len(a) != len(b):
             return None
         return tuple(
@@ -163,7 +188,7 @@ class _Analysis:
         )
 
     @staticmethod
-    def _covers(before: Shape | None, after: Shape | None, outside: set[Dim]) -> bool:
+    def _covers(before: Shape | None, after: Shape | None, outside: set[Symbol]) -> bool:
         if before is None or after is None or len(before) != len(after):
             return before is None
         pairs = zip(before, after, strict=True)

@@ -1,40 +1,20 @@
 """How much arithmetic a graph holds, in multiply-accumulates."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from tvm_prep.graph.evaluation import Feeds, HostError, observe
-from tvm_prep.graph.nodes import (
-    attribute,
-    constant,
-    dims_of,
-    operand,
-    static_shape,
-    subgraphs,
-    within,
-)
-
-ShapeOf = Callable[[ir.Value | None], list[int]]
-
-# The position of the weights.
-_CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "DeformConv": 1, "FusedConv": 1, "QLinearConv": 3}
-_PRODUCTS = frozenset(
-    """
-    MatMul MatMulInteger QLinearMatMul Gemm FusedGemm FusedMatMul QGemm MatMulNBits
-    DynamicQuantizeMatMul MatMulIntegerToFloat
-    """.split()
-)
-_RECURRENT = ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM")
-_ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention")
-_OTHERS = ("ConvTranspose", "DFT", "Einsum", "STFT")
-_HEAVY = {*_CONVOLUTIONS, *_PRODUCTS, *_RECURRENT, *_ATTENTION, *_OTHERS}
+from tvm_prep.graph.nodes import dims_of, static_shape, subgraphs, within
+from tvm_prep.ops.record import ShapeOf, light
+from tvm_prep.ops.table import record_of
+from tvm_prep.report.trace import ignoring
 
 
 def has_arithmetic(node: ir.Node) -> bool:
-    return any(inner.op_type in _HEAVY for inner in within(node))
+    """Whether a node may sum products. One that has no cost entry may."""
+    return any(record_of(inner).cost is not light for inner in within(node))
 
 
 def shapes_on_sample(model: ir.Model, samples: Sequence[Feeds]) -> ShapeOf:
@@ -44,7 +24,7 @@ def shapes_on_sample(model: ir.Model, samples: Sequence[Feeds]) -> ShapeOf:
     varying = list(dict.fromkeys(v for v in values if v and v.name and static_shape(v) is None))
     seen = {}
     if varying and samples:
-        with suppress(HostError):  # Verification reports what is wrong with the sample.
+        with ignoring("Sizes that vary count as 1, since the sample does not run", HostError):
             arrays = observe(model, varying, samples[:1])[0]
             seen = {
                 v: list(a.shape)
@@ -55,43 +35,20 @@ def shapes_on_sample(model: ir.Model, samples: Sequence[Feeds]) -> ShapeOf:
 
 
 def count_macs(nodes: Iterable[ir.Node], shape: ShapeOf) -> int:
-    """The total over convolutions, matrix products and recurrent layers."""
+    """The total over convolutions, products, recurrent layers, and operators with no cost entry."""
     return sum(_macs(node, shape) for node in nodes)
 
 
 def _macs(node: ir.Node, shape: ShapeOf) -> int:
-    kind, first, results = node.op_type, shape(operand(node, 0)), math.prod(shape(node.outputs[0]))
-    if bodies := [count_macs(graph, shape) for graph in subgraphs(node)]:
-        trips = constant(operand(node, 0)) if kind == "Loop" else None
-        if kind == "Scan":
-            return bodies[0] * shape(node.inputs[-1])[attribute(node, "scan_input_axes", [0])[-1]]
-        # Exporters write the largest integer for "until the condition fails".
-        return max(bodies) * (trips.item() if trips is not None and trips < 2**31 - 1 else 1)
-    if kind in _CONVOLUTIONS:
-        return results * math.prod(shape(operand(node, _CONVOLUTIONS[kind]))[1:])
-    if kind == "ConvTranspose":
-        return math.prod(first) * math.prod(shape(node.inputs[1])[1:])
-    if kind in _PRODUCTS:
-        return results * first[-2 if attribute(node, "transA", 0) else -1]
-    if kind in _RECURRENT:
-        return math.prod(first[:2]) * sum(math.prod(shape(node.inputs[i])) for i in (1, 2))
-    if kind in _ATTENTION:
-        return 2 * results * first[-2]
-    if kind == "Einsum" and len(node.inputs) > 1:
-        return results * _summed(node, shape)
-    return 0
+    record = record_of(node)
+    body = max((count_macs(graph, shape) for graph in subgraphs(node)), default=0)
+    repeats = record.iterations(node, shape) if record.iterations and body else 1
+    return (record.cost or _estimated)(node, shape) + body * repeats
 
 
-def _summed(node: ir.Node, shape: ShapeOf) -> int:
-    """How many products an Einsum adds up for each result."""
-    operands, arrow, kept = attribute(node, "equation").replace(" ", "").partition("->")
-    lengths: dict[str, int] = {}
-    for labels, value in zip(operands.split(","), node.inputs, strict=True):
-        front, _, back = labels.partition("...")
-        lengths.update(zip(front, shape(value), strict=False))
-        lengths.update(zip(back[::-1], shape(value)[::-1], strict=False))
-    return math.prod(
-        length
-        for label, length in lengths.items()
-        if (label not in kept if arrow else operands.count(label) > 1)
-    )
+def _estimated(node: ir.Node, shape: ShapeOf) -> int:
+    """One for each element that the node reads or writes, those in its attributes too."""
+    values = (value for value in (*node.inputs, *node.outputs) if value is not None)
+    stored = (found.value for found in node.attributes.values())
+    lengths = (len(v) if isinstance(v, list | tuple) else getattr(v, "size", 0) for v in stored)
+    return max(1, sum(math.prod(shape(value)) for value in values) + sum(lengths))

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tvm_prep.errors import UnsupportedError
+from tvm_prep.graph.builder import objections
 from tvm_prep.graph.inference import FAULT
-from tvm_prep.graph.nodes import DTYPES, dtype_of, sources, subgraphs, within
-from tvm_prep.ops.forms import untrusted_form
-from tvm_prep.ops.randomness import is_random
+from tvm_prep.graph.nodes import DTYPES, dtype_of, operator_name, sources, subgraphs, within
+from tvm_prep.ops.record import Need
 from tvm_prep.ops.sizes.facts import Sizes
-from tvm_prep.ops.support import OPERATORS, REFUSED, Need, steering_operands
+from tvm_prep.ops.table import is_random, record_of, steering_operands, untrusted_form
 
 _OWN_RULE = "replace it with a rule of your own (`rules`)"
 _FIX_SHAPES = "fix the input shapes with `shapes` or `dims`"
@@ -78,6 +78,10 @@ class _Finder:
             cause = f"TVM needs its `{'` and `'.join(role for _, role in operands)}` constant"
         if cause is None:
             return None
+        if cause != _UNKNOWN_INPUT:
+            cause += "".join(
+                f", and {rule} declines: {why}" for rule, why in objections(node).items()
+            )
         values = tuple(value for value, _ in operands)
         if owner.op_type == "If" and (
             not values or any(v.graph is not self._graph for v in values)
@@ -86,15 +90,15 @@ class _Finder:
         return Obstacle(node, owner, cause, self._fix(node, values), values)
 
     def _cause(self, node: ir.Node) -> str | None:
-        if node.domain:
+        if node.domain and not record_of(node).runs_in_tvm:
             return "TVM runs only standard ONNX operators"
         if is_random(node):
             return "TVM's importer has no random numbers"
         values = [value for value in (*node.inputs, *node.outputs) if value and value.name]
         if node.op_type == "SequenceConstruct" and _only_leaves(node.outputs[0], self._graph):
             values.pop()
-        elif node.op_type not in OPERATORS:
-            return REFUSED.get(node.op_type, "TVM's importer lacks it")
+        elif not record_of(node).runs_in_tvm:
+            return record_of(node).refusal or "TVM's importer lacks it"
         if FAULT in node.meta:
             return "it is not valid at these shapes"
         for value in values:
@@ -120,7 +124,7 @@ class _Finder:
                 f"it depends on input {', '.join(map(repr, sorted(origins)))}: if that stays, "
                 "give `samples` to pin it from, or fix the input with `values`"
             )
-        return _FIX_SHAPES if self._is_open and node.op_type in OPERATORS else _OWN_RULE
+        return _FIX_SHAPES if self._is_open and record_of(node).runs_in_tvm else _OWN_RULE
 
 
 def _is_unused_roi(node: ir.Node, role: str) -> bool:
@@ -137,7 +141,7 @@ def grouped(obstacles: Iterable[Obstacle]) -> dict[tuple[str, str, str], list[st
     obstacles = list(obstacles)
     groups = defaultdict(list)
     for obstacle in [o for o in obstacles if not o.is_consequence] or obstacles:
-        operator = f"{obstacle.node.domain}.{obstacle.node.op_type}".lstrip(".")
+        operator = operator_name(obstacle.node)
         groups[operator, obstacle.cause, obstacle.fix].append(str(obstacle.node.name))
     return groups
 

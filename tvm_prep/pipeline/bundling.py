@@ -8,17 +8,17 @@ import numpy as np
 import onnx_ir as ir
 import tvm_ffi
 
-import tvm_prep
 from tvm_prep.errors import UnsupportedError
 from tvm_prep.graph.evaluation import HostError, HostModel, for_onnxruntime
 from tvm_prep.graph.inputs.interface import TensorSpec
 from tvm_prep.graph.nodes import constant, static_shape
 from tvm_prep.graph.skeleton import skeleton
 from tvm_prep.graph.writing import is_large
-from tvm_prep.ops.randomness import count_random, seeded
-from tvm_prep.pipeline.prepare import Prepared
+from tvm_prep.ops.table import random_nodes
+from tvm_prep.pipeline.preparation import Preparation
 from tvm_prep.pipeline.variants import merged_report, tensor_shapes
 from tvm_prep.report.record import Report
+from tvm_prep.report.version import VERSION
 from tvm_prep.runtime.contents import Contents, TensorPool, checksum, pack_file
 from tvm_prep.runtime.cpu_features import why_not_runnable
 from tvm_prep.runtime.libraries import tvm_version
@@ -32,6 +32,7 @@ from tvm_prep.runtime.manifest import (
     Variant,
 )
 from tvm_prep.runtime.trial import stored_case
+from tvm_prep.verify.seeding import seeded
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Code:
     library: bytes
     weights: list[np.ndarray]
     kernels: dict[str, Any]
+    winograd: bool
 
 
 class Bundler:
@@ -54,39 +56,44 @@ class Bundler:
         self._outputs: list[list[TensorSpec]] = []
         self._fixed: dict[str, int] = {}
 
-    def add(self, prepared: Prepared, codes: Sequence[Code | None], on_trial: bool = False) -> None:
+    def add(
+        self, preparation: Preparation, codes: Sequence[Code | None], on_trial: bool = False
+    ) -> None:
         """`codes` has None for a host stage. On trial there is seeded noise and no fallback."""
         store = self._tensors.add
         stages = [
             self._tvm_stage(stage.graph, code)
             if code
             else self._host_stage(seeded(stage.graph) if on_trial else stage.graph)
-            for stage, code in zip(prepared.stages, codes, strict=True)
+            for stage, code in zip(preparation.stages, codes, strict=True)
         ]
         guards = [
             GuardEntry(g.value if g.is_input else g.output, g.value, g.node, store(g.pinned))
-            for stage in prepared.stages
+            for stage in preparation.stages
             for g in stage.guards
         ]
         fallback = None
-        if guards and prepared.options.on_guard_failure == "fallback" and not on_trial:
-            fallback = self._host_stage(prepared._request.reference())
-        self._fixed = self._fixed or {k: store(array) for k, array in prepared.values.items()}
+        if guards and preparation.options.on_guard_failure == "fallback" and not on_trial:
+            fallback = self._host_stage(preparation.request.reference())
+        self._fixed = self._fixed or {
+            k: store(array) for k, array in preparation.request.values.items()
+        }
         trial = None
-        if prepared.verifier.active and why_not_runnable(self._target):
-            trial = self._trial(prepared, stages)
-        shapes = tensor_shapes(prepared.inputs)
+        if preparation.verifier.active and why_not_runnable(self._target):
+            trial = self._trial(preparation, stages)
+        shapes = tensor_shapes(preparation.request.inputs)
         self._variants.append(Variant(shapes, stages, guards, fallback, trial))
-        self._reports.append(prepared.report)
-        self._inputs.append(prepared.inputs)
-        self._outputs.append(prepared.outputs)
+        self._reports.append(preparation.report)
+        self._inputs.append(preparation.request.inputs)
+        self._outputs.append(preparation.outputs)
 
     def contents(self) -> Contents:
         weights_file, data, tensors = self._tensors.pack()
+        report = merged_report(self._reports, [variant.shapes for variant in self._variants])
         files = self._files | {weights_file: data}
         manifest = Manifest(
             versions={
-                "tvm_prep": tvm_prep.__version__,
+                "tvm_prep": VERSION,
                 "tvm": tvm_version(),
                 "tvm_ffi": tvm_ffi.__version__,
             },
@@ -98,16 +105,16 @@ class Bundler:
             variants=self._variants,
             tensors=tensors,
             files={name: checksum(content) for name, content in files.items()},
-            report=merged_report(self._reports, [v.shapes for v in self._variants]).to_dict(),
+            report=report.to_dict(),
         )
         return Contents(manifest, files)
 
-    def _trial(self, prepared: Prepared, stages: list[StageEntry]) -> Trial:
-        verifier, chosen = prepared.verifier, prepared.verifier.chosen()
+    def _trial(self, preparation: Preparation, stages: list[StageEntry]) -> Trial:
+        verifier, chosen = preparation.verifier, preparation.verifier.chosen()
         return Trial(
             [
-                self._host_stage(seeded(source.graph)) if count_random(source.graph) else stage
-                for source, stage in zip(prepared.stages, stages, strict=True)
+                self._host_stage(seeded(source.graph)) if random_nodes(source.graph) else stage
+                for source, stage in zip(preparation.stages, stages, strict=True)
             ],
             [stored_case(case, chosen, self._tensors) for case in verifier.whole_cases()],
             sorted(chosen),

@@ -9,19 +9,22 @@ from tvm_prep.cpu.emit.link import find_linker, link
 from tvm_prep.cpu.target import describe_target, resolve_target
 from tvm_prep.errors import PrepError, UnsupportedError
 from tvm_prep.graph.evaluation import Feeds, HostError
-from tvm_prep.graph.reading import ModelSource, Original, read_model
+from tvm_prep.graph.reading import ModelSource, read_model
 from tvm_prep.options import Options, parse_options
 from tvm_prep.pipeline.bundling import Bundler, Code
-from tvm_prep.pipeline.prepare import Prepared, prepare_with
+from tvm_prep.pipeline.preparation import Preparation
+from tvm_prep.pipeline.prepare import run_preparation
 from tvm_prep.pipeline.recovery import Recovery
 from tvm_prep.pipeline.stage_builder import StageBuilder
 from tvm_prep.pipeline.variants import options_by_variant, title
 from tvm_prep.report.progress import Progress
+from tvm_prep.report.trace import step_seconds, timed, tracing
 from tvm_prep.runtime.answers.compare import BFLOAT16_RTOL, Tolerance
 from tvm_prep.runtime.answers.judge import Difference
 from tvm_prep.runtime.cpu_features import why_not_runnable
 from tvm_prep.runtime.model import CompiledModel
 from tvm_prep.runtime.threads import thread_count
+from tvm_prep.split.stage import Stage
 
 
 def compile(model: ModelSource, *, threads: int | None = None, **options: Any) -> CompiledModel:
@@ -41,20 +44,27 @@ def compile(model: ModelSource, *, threads: int | None = None, **options: Any) -
 def compile_with(
     model: ModelSource, options: Options, progress: Progress, threads: int | None = None
 ) -> CompiledModel:
-    """`compile` as one part of a longer job."""
-    threads = thread_count(threads)
-    target = resolve_target(options.target)
+    """`compile` as one part of a longer job. Each variant is prepared, built and verified."""
+    threads, target = thread_count(threads), resolve_target(options.target)
     cpu = describe_target(target)
     linker = find_linker(cpu["arch"])
-    original = read_model(model)
-    variants = options_by_variant(original, options)
-    builder, bundler = StageBuilder(target, options.precision), Bundler(original.model, cpu)
-    for variant in variants:
-        with _named_in_errors(variant) if len(variants) > 1 else nullcontext():
-            prepared = prepare_with(original, variant, progress, require_static=True)
-            prepared.report.target = f"{cpu['cpu']} ({cpu['arch']})"
-            bundler.add(prepared, _build(original, prepared, builder, linker, threads, progress))
-    return CompiledModel(bundler.contents(), threads)
+    with tracing(options.strict, options.dump):
+        with timed("read"):
+            original = read_model(model)
+            variants = options_by_variant(original, options)
+        builder, bundler = StageBuilder(target, options.precision), Bundler(original.model, cpu)
+        for variant in variants:
+            with _named_in_errors(variant) if len(variants) > 1 else nullcontext():
+                preparation = run_preparation(original, variant, progress, require_static=True)
+                preparation.report.target = f"{cpu['cpu']} ({cpu['arch']})"
+                codes = _verified_code(preparation, builder, linker, threads, progress)
+                with timed("bundle"):
+                    bundler.add(preparation, codes)
+        with timed("bundle"):
+            compiled = CompiledModel(bundler.contents(), threads)
+        # Not in the bundle, which then has the same bytes each time that it is built.
+        compiled.report.seconds = step_seconds()
+    return compiled
 
 
 @contextmanager
@@ -66,62 +76,65 @@ def _named_in_errors(variant: Options) -> Iterator[None]:
         raise
 
 
-def _build(
-    original: Original,
-    prepared: Prepared,
+def _verified_code(
+    preparation: Preparation,
     builder: StageBuilder,
     linker: list[str],
     threads: int,
     progress: Progress,
 ) -> list[Code | None]:
-    """Verified code for each stage. Working around a fault cuts the stages anew."""
+    """The code of each stage, and None for a host stage. Avoiding a fault cuts the stages anew."""
     cpu = describe_target(builder.target)
-    if prepared.options.precision == "bfloat16":
-        _allow_for_bfloat16(prepared)
-    recovery = Recovery(prepared, builder, progress)
+    if preparation.options.precision == "bfloat16":
+        _allow_for_bfloat16(preparation)
+    recovery = Recovery(preparation, builder, progress)
     while True:
         codes: list[Code | None] = []
         try:
-            for stage in prepared.stages:
+            for number, stage in enumerate(preparation.stages, 1):
                 if stage.engine == "host":
                     codes.append(None)
                     continue
-                with progress.step(
-                    f"Compile stage {len(codes) + 1} of {len(prepared.stages)} for {cpu['cpu']}"
-                ):
-                    built = builder.build(stage.graph, generic=stage.place == "generic")
-                    codes.append(Code(link(built.executable, linker), built.weights, built.kernels))
+                title = f"Compile stage {number} of {len(preparation.stages)} for {cpu['cpu']}"
+                with progress.step(title):
+                    codes.append(_linked(stage, builder, linker))
         except UnsupportedError as error:
-            recovery.after_failed_build(prepared.stages[len(codes)], error)
+            recovery.after_failed_build(preparation.stages[len(codes)], error)
             continue
         try:
-            if prepared.verifier.active:
-                _verify(original, prepared, cpu, codes, threads, progress)
+            if preparation.verifier.active:
+                _verify(preparation, cpu, codes, threads, progress)
         except Difference as difference:
-            recovery.after_wrong_answer(difference)
+            recovery.after_wrong_answer(difference, any(code.winograd for code in codes if code))
         else:
             return codes
 
 
-def _allow_for_bfloat16(prepared: Prepared) -> None:
-    """From here on: the prepared graph has passed at the usual tolerance."""
-    rtol = BFLOAT16_RTOL if prepared.options.rtol is None else prepared.options.rtol
-    prepared.verifier.tolerance = Tolerance(rtol, prepared.options.atol)
-    prepared.report.note(
+def _linked(stage: Stage, builder: StageBuilder, linker: list[str]) -> Code:
+    built, kernels = builder.build(stage.graph, generic=stage.place == "generic")
+    with timed("link"):
+        library = link(built.executable, linker)
+    return Code(library, built.weights, kernels, any(call.winograd for _, call in built.calls))
+
+
+def _allow_for_bfloat16(preparation: Preparation) -> None:
+    """Widen the tolerance, now that the prepared graph has passed at the usual one."""
+    rtol = BFLOAT16_RTOL if preparation.options.rtol is None else preparation.options.rtol
+    preparation.verifier.tolerance = Tolerance(rtol, preparation.options.atol)
+    preparation.report.note(
         f"Products take bfloat16 factors, and may be off by {rtol:g} of an output's largest value."
     )
 
 
 def _verify(
-    original: Original,
-    prepared: Prepared,
+    preparation: Preparation,
     cpu: dict[str, Any],
     codes: list[Code | None],
     threads: int,
     progress: Progress,
 ) -> None:
     if obstacle := why_not_runnable(cpu):
-        record = prepared.report.verification
+        record = preparation.report.verification
         record.status = "skipped"
         record.reason = (
             "not verified on its target. The prepared graph passed, but its code was not run: "
@@ -129,9 +142,9 @@ def _verify(
         )
         warnings.warn(f"Verification skipped: {record.reason}.", stacklevel=5)
         return
-    with progress.step("Verify the compiled code"):
-        trial = Bundler(original.model, cpu)
-        trial.add(prepared, codes, on_trial=True)
+    with progress.step("Verify the compiled code"), timed("verify the code"):
+        trial = Bundler(preparation.original.model, cpu)
+        trial.add(preparation, codes, on_trial=True)
         model = CompiledModel(trial.contents(), threads)
 
         def run(feeds: Feeds) -> list[Any]:
@@ -140,4 +153,4 @@ def _verify(
             except PrepError as error:
                 raise HostError(str(error).rstrip(".")) from None
 
-        prepared.verifier.check(run, "compiled code")
+        preparation.verifier.check(run, "compiled code")

@@ -14,8 +14,9 @@ from tvm_prep.graph.names import make_names_unique
 from tvm_prep.graph.nodes import DTYPES
 from tvm_prep.graph.reading import ModelSource, Original, read_model
 from tvm_prep.options import parse_options
-from tvm_prep.pipeline.prepare import prepare_with
+from tvm_prep.pipeline.prepare import run_preparation
 from tvm_prep.report.progress import Progress
+from tvm_prep.report.trace import step_seconds, timed, tracing
 from tvm_prep.to_relax.module import to_relax
 
 
@@ -50,16 +51,26 @@ def from_onnx(
             "A Relax module has no host to fall back on, so its guards raise. "
             'Use `compile` for on_guard_failure="fallback".'
         )
-    original = read_model(model)
-    if opset is not None and opset != (declared := original.model.opset_imports.get("")):
-        warnings.warn(f"Ignoring opset={opset}: the model declares opset {declared}.", stacklevel=2)
-    dtypes = _changed_dtypes(dtype_dict, original)
     progress = Progress(parsed.progress)
-    prepared = prepare_with(original, parsed, progress)
-    with progress.step("Import into Relax"):
-        graph = _with_input_dtypes(prepared._guarded(), dtypes)
-        module = to_relax(graph, keep_params_in_input, sanitize_input_names, variables)
-    progress.finish(prepared.report)
+    with tracing(parsed.strict, parsed.dump):
+        with timed("read"):
+            original = read_model(model)
+        if opset is not None and opset != (declared := original.model.opset_imports.get("")):
+            text = f"Ignoring opset={opset}: the model declares opset {declared}."
+            warnings.warn(text, stacklevel=2)
+        dtypes = _changed_dtypes(dtype_dict, original)
+        preparation = run_preparation(original, parsed, progress)
+        with progress.step("Import into Relax"):
+            graph = _with_input_dtypes(preparation.guarded(), dtypes)
+            module = to_relax(
+                graph,
+                keep_params_in_input,
+                sanitize_input_names,
+                variables,
+                bounds=preparation.bounds(),
+            )
+        preparation.report.seconds = step_seconds()
+    progress.finish(preparation.report)
     return module
 
 

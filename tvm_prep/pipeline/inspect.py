@@ -8,18 +8,18 @@ import onnx_ir as ir
 
 from tvm_prep.graph.inputs.interface import TensorSpec, shape_text
 from tvm_prep.graph.inputs.request import Request, read_request
+from tvm_prep.graph.nodes import operator_name
 from tvm_prep.graph.reading import ModelSource, read_model
 from tvm_prep.ops.analysis import analyse
 from tvm_prep.ops.obstacles import find_obstacles, grouped
-from tvm_prep.ops.support import is_converted_by_us
+from tvm_prep.ops.record import Trait
+from tvm_prep.ops.table import has_trait, is_converted_by_us
 from tvm_prep.options import Options
 from tvm_prep.pipeline.rewriting import Rewriting
 from tvm_prep.report.inspection import Finding, Inspection
+from tvm_prep.report.trace import tracing
 from tvm_prep.rules.catalogue import REWRITES, own_rules
 from tvm_prep.rules.rule import Rule
-
-# We convert these for speed, or because their sizes vary. They are in nobody's way.
-_UNREMARKABLE = frozenset("Gather Max Min Shape Size".split())
 
 
 def inspect_model(model: ModelSource, options: Options) -> Inspection:
@@ -29,7 +29,8 @@ def inspect_model(model: ModelSource, options: Options) -> Inspection:
     own = own_rules(options)
     rewriting = Rewriting(original, request, options, own)
     rewritten = _Rewritten([*REWRITES, *own], request.model)
-    rewriting.run(rewritten.after_rule)
+    with tracing(options.strict, options.dump):
+        rewriting.run(rewritten.after_rule)
     inputs = {spec.name: _declaration(spec) for spec in request.declared}
     result = Inspection(
         original.name, inputs, request.open_dims, command=_command(original.name, request)
@@ -68,7 +69,7 @@ class _Rewritten:
         left = set(nodes)
         for node in self._nodes if rule in self._rules else ():
             if node not in left and node.name in self._originals and node.op_type != "Identity":
-                self._names.setdefault((_operator(node), rule.name), []).append(str(node.name))
+                self._names.setdefault((operator_name(node), rule.name), []).append(str(node.name))
         self._nodes = nodes
 
     def findings(self) -> list[Finding]:
@@ -83,28 +84,24 @@ def _remaining(model: ir.Model, split: str) -> list[Finding]:
     sizes = analyse(model)
     obstacles = find_obstacles(model, sizes)
     refused = {obstacle.owner for obstacle in obstacles} | {obstacle.node for obstacle in obstacles}
-    converted: dict[str, list[str]] = {}
+    converted: dict[str, list[ir.Node]] = {}
     for node in model.graph.all_nodes():
         if (
             node not in refused
-            and node.op_type not in _UNREMARKABLE
+            and not has_trait(node, Trait.ROUTINE)
             and is_converted_by_us(node, sizes)
         ):
-            converted.setdefault(node.op_type, []).append(str(node.name))
+            converted.setdefault(node.op_type, []).append(node)
     problem = "TVM's importer cannot be trusted with it, or its size varies"
     findings = []
-    for operator, names in converted.items():
-        tail = split == "nms" and operator == "NonMaxSuppression"
+    for operator, nodes in converted.items():
+        tail = split == "nms" and has_trait(nodes[0], Trait.SUPPRESSES)
         action = "runs in the host tail" if tail else "converted after the import, and runs in TVM"
-        findings.append(Finding(operator, len(names), names[0], problem, action))
+        findings.append(Finding(operator, len(nodes), str(nodes[0].name), problem, action))
     for (operator, cause, fix), names in grouped(obstacles).items():
         action = "refused" if split == "never" else "runs on the host"
         findings.append(Finding(operator, len(names), names[0], cause, f"{action}; for TVM, {fix}"))
     return findings
-
-
-def _operator(node: ir.Node) -> str:
-    return f"{node.domain}.{node.op_type}".lstrip(".")
 
 
 def _declaration(spec: TensorSpec) -> str:

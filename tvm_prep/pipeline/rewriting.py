@@ -17,12 +17,12 @@ from tvm_prep.graph.reading import Original
 from tvm_prep.graph.skeleton import fault_of
 from tvm_prep.ops.analysis import analyse
 from tvm_prep.ops.obstacles import find_obstacles, refusal
-from tvm_prep.ops.randomness import seeded
 from tvm_prep.options import Options
 from tvm_prep.report.record import Report, Verification
+from tvm_prep.report.trace import is_strict, log, timed
 from tvm_prep.rules.catalogue import BUILT_IN, FOLDS, REWRITES
 from tvm_prep.rules.driver import Driver
-from tvm_prep.rules.fold.constants import fold_constants
+from tvm_prep.rules.fold.constants import fold_constants, lift_constants
 from tvm_prep.rules.fold.freeze import fix_values, freeze_sequences, freeze_shapes
 from tvm_prep.rules.fold.proved_sizes import fold_sizes
 from tvm_prep.rules.fuse.simplify import simplify
@@ -33,10 +33,38 @@ from tvm_prep.rules.rule import Rule
 from tvm_prep.runtime.answers.judge import Difference, Runner
 from tvm_prep.split.pins import Pinner
 from tvm_prep.verify.culprit import Culprit, changed_by_rule
+from tvm_prep.verify.seeding import seeded
 from tvm_prep.verify.verifier import Verifier
 
 # Without these, nothing that follows would be sound.
 _ESSENTIAL = ("inline_functions", "lift_constants", "upgrade_opset")
+
+
+def rewrite(
+    driver: Driver,
+    inputs: Sequence[TensorSpec],
+    values: Mapping[str, np.ndarray],
+    own: Sequence[Rule],
+    pinner: Pinner,
+) -> None:
+    """Take the driver's model through every rule, in place."""
+    model = driver.model
+    frozen = Rule("freeze_shapes", partial(freeze_shapes, inputs=inputs))
+    fixed = Rule("fix_values", partial(fix_values, values=values))
+    driver.once([frozen, Rule("pin_values", pinner.pin_named), inline_functions, fixed])
+    driver.once([Rule("freeze_sequences", partial(freeze_sequences, inputs=inputs)), *FOLDS])
+    # The upgrade checks shapes, so untaken branches and `ceil_mode` windows must be gone by then.
+    driver.once([fold_constants, windows.explicit_padding, upgrade_opset])
+    infer_graph(model)
+    repeated = [*FOLDS, fold_sizes, *own, *REWRITES]
+    driver.until_stable(repeated)
+    while driver.once([Rule("pin_values", pinner.pin_needed)]):
+        driver.until_stable(repeated)
+    driver.once([simplify])
+    driver.until_stable(repeated)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.RemoveUnusedOpsetsPass()(model)
+    infer_graph(model)
 
 
 class _Found(BaseException):
@@ -66,7 +94,8 @@ class Rewriting:
         self._pinner = Pinner(options.pin, options.split, request.samples, report)
         driver = Driver(graph, report, self._skip, self._own, after_rule)
         try:
-            rewrite(driver, request.inputs, request.values, self._own, self._pinner)
+            with timed("rewrite"):
+                rewrite(driver, request.inputs, request.values, self._own, self._pinner)
         except ShapeFault as fault:
             raise request.blame(fault) from None
         graph.graph.name = graph.graph.name or "main"
@@ -104,13 +133,13 @@ class Rewriting:
                 rule, culprit = found
                 cause = f"Rule {rule.name!r} changes the result at {culprit}"
                 optional = rule in BUILT_IN and rule.name not in _ESSENTIAL
-                if self._options.split != "auto" or not optional:
-                    advice = f"Leave it out with skip=[{rule.name!r}]. " * (
-                        optional or rule in self._own
-                    )
+                if self._options.split != "auto" or not optional or is_strict():
+                    may_skip = optional or rule in self._own
+                    advice = f"Leave it out with skip=[{rule.name!r}]. " if may_skip else ""
                     raise VerificationError(
                         f"{difference} {cause}. {advice}{culprit.save()}"
                     ) from None
+            log.warning("%s. Preparing again without it.", cause)
             self._recoveries.append(f"{cause}, and was left out. {culprit.save()}")
             self._skip.append(rule.name)
             self.run()
@@ -126,7 +155,7 @@ class Rewriting:
             if verifier.agrees(lambda given: run(given)[:count]):
                 before = model.clone()
             # Ahead of the first folding, a frozen model may hold branches that cannot load.
-            elif rule in (*BUILT_IN[2:], *self._own):
+            elif rule in (*BUILT_IN, *self._own) and rule not in (inline_functions, lift_constants):
                 found = rule, changed_by_rule(before, model, feeds, verifier.tolerance)
                 raise _Found
 
@@ -146,30 +175,3 @@ def _runner(model: ir.Model) -> Runner:
         return loaded[0].run(feeds)
 
     return run
-
-
-def rewrite(
-    driver: Driver,
-    inputs: Sequence[TensorSpec],
-    values: Mapping[str, np.ndarray],
-    own: Sequence[Rule],
-    pinner: Pinner,
-) -> None:
-    """Take the driver's model through every rule, in place."""
-    model = driver.model
-    frozen = Rule("freeze_shapes", partial(freeze_shapes, inputs=inputs))
-    fixed = Rule("fix_values", partial(fix_values, values=values))
-    driver.once([frozen, Rule("pin_values", pinner.pin_named), inline_functions, fixed])
-    driver.once([Rule("freeze_sequences", partial(freeze_sequences, inputs=inputs)), *FOLDS])
-    # The upgrade checks shapes, so untaken branches and `ceil_mode` windows must be gone by then.
-    driver.once([fold_constants, windows.explicit_padding, upgrade_opset])
-    infer_graph(model)
-    repeated = [*FOLDS, fold_sizes, *own, *REWRITES]
-    driver.until_stable(repeated)
-    while driver.once([Rule("pin_values", pinner.pin_needed)]):
-        driver.until_stable(repeated)
-    driver.once([simplify])
-    driver.until_stable(repeated)
-    passes.RemoveUnusedNodesPass()(model)
-    passes.RemoveUnusedOpsetsPass()(model)
-    infer_graph(model)

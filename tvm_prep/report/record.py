@@ -68,6 +68,8 @@ class Report:
     target: str | None = None
     variants: list[VariantSummary] = field(default_factory=list)
     """Each set of input shapes, where there are several. `stages` are then the first one's."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The time that each step took."""
 
     def count(self, rule: str, times: int) -> None:
         if times:
@@ -94,6 +96,7 @@ class Report:
             verification=Verification(**{**verification, "outputs": checks}),
             notes=list(record["notes"]),
             target=record["target"],
+            seconds=dict(record.get("seconds", {})),
             variants=[
                 VariantSummary(each["shapes"], [StageSummary(**stage) for stage in each["stages"]])
                 for each in record.get("variants", ())

@@ -8,6 +8,8 @@ from rich.text import Text
 
 from tvm_prep.report.record import Report, Verification
 
+_STEPS_SHOWN = 3
+
 
 def render(report: Report) -> None:
     """Print rules applied, pins, stages and the largest error on standard error."""
@@ -41,6 +43,7 @@ def _rows(report: Report) -> list[tuple[str, str]]:
             for variant in report.variants
         ),
         ("Verification", _verdict(report.verification)),
+        *([("Time", _times(report.seconds))] if report.seconds else []),
         *(("Note", note) for note in report.notes),
     ]
 
@@ -58,3 +61,9 @@ def _verdict(verification: Verification) -> str:
     if tied := dict.fromkeys(check.name for check in verification.outputs if check.ties):
         lines.append(f"{', '.join(tied)}: the same rows within tolerance, but for near ties")
     return "\n".join(lines)
+
+
+def _times(seconds: dict[str, float]) -> str:
+    slowest = sorted(seconds.items(), key=lambda item: -item[1])[:_STEPS_SHOWN]
+    parts = ", ".join(f"{step} {taken:.1f}" for step, taken in slowest)
+    return f"{sum(seconds.values()):.1f} s ({parts})"

@@ -1,4 +1,4 @@
-"""ONNX-to-ONNX rewrites, one family a file. `catalogue` lists them in the order that they run."""
+"""ONNX-to-ONNX rewrites, one family a file. `catalogue` lists them all."""
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.rules.rule import Rule, node_rule

@@ -1,4 +1,4 @@
-"""The built-in rules, and the order in which rules run."""
+"""The built-in rules. `pipeline/rewriting.py` says when each group of them runs."""
 
 from tvm_prep.errors import ConfigError
 from tvm_prep.options import Options, did_you_mean
@@ -24,6 +24,7 @@ from tvm_prep.rules.legalise import (
     sequences,
     slicing,
     statistics,
+    stock_importer,
     windows,
 )
 from tvm_prep.rules.legalise.functions import expand_operator, inline_functions
@@ -78,12 +79,12 @@ REWRITES = (
     sequences.unpack_sequence,
     resize.rewrite_resize,
     resize.fill_resize_roi,
-    resize.scale_rois,
+    stock_importer.scale_rois,
     reductions.reduce_over_no_axes,
     reductions.widen_reduction,
-    reductions.sort_top_k,
+    stock_importer.sort_top_k,
     reductions.drop_empty_axes,
-    reductions.widen_top_k,
+    stock_importer.widen_top_k,
     reductions.shift_log_sum_exp,
     statistics.layer_norm_statistics,
     statistics.batch_norm_in_training,

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -9,9 +10,11 @@ from onnx_ir.passes import common as passes
 from tvm_prep.errors import ConfigError, PrepError, UnsupportedError
 from tvm_prep.graph.inference import ShapeFault, infer_graph
 from tvm_prep.graph.names import make_names_unique
-from tvm_prep.graph.nodes import first_line
 from tvm_prep.graph.skeleton import fault_of
+from tvm_prep.graph.writing import as_text
+from tvm_prep.report.faults import first_line
 from tvm_prep.report.record import Report
+from tvm_prep.report.trace import dump, log
 from tvm_prep.rules.rule import Rule
 
 MOST_ROUNDS = 30
@@ -65,6 +68,9 @@ class Driver:
                 f"Leave it out with skip=[{rule.name!r}]."
             ) from error
         self._report.count(rule.name, operator.index(count))
+        if count:
+            log.debug("Rule %s made %d changes", rule.name, count)
+            dump(f"{rule.name}.onnx.txt", partial(as_text, self.model))
         if count and self._after_rule:
             self._after_rule(rule, self.model)
         return count

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tvm_prep.graph.builder import Builder, replace_node
+from tvm_prep.graph.builder import Builder, note_objection, replace_node
 from tvm_prep.graph.evaluation import onnxruntime_types
 from tvm_prep.graph.nodes import (
     attribute,
@@ -23,10 +23,10 @@ from tvm_prep.graph.nodes import (
     schema_of,
     subgraphs,
 )
+from tvm_prep.ops.record import MICROSOFT
 from tvm_prep.rules.fold.constants import fold_node
 from tvm_prep.rules.rule import Replacement
 
-MICROSOFT = "com.microsoft"
 FLOAT = ir.DataType.FLOAT
 _UNCOVERED = (None, ir.DataType.DOUBLE, ir.DataType.BFLOAT16)
 
@@ -70,7 +70,7 @@ class Call(Builder):
 
     def operands(self, count: int) -> list[Any]:
         """The first `count` inputs, None for each one left out. Any further input declines."""
-        self.require(not any(self.node.inputs[count:]))
+        self.require(not any(self.node.inputs[count:]), f"it has more than {count} inputs")
         values = (operand(self.node, index) for index in range(count))
         return [self.cast(value) if value and _is_half(value) else value for value in values]
 
@@ -80,19 +80,19 @@ class Call(Builder):
     def wants(self, index: int) -> bool:
         return index < len(self.node.outputs) and is_used(self.node.outputs[index])
 
-    def require(self, condition: object) -> None:
-        """Leave the node as it is, unless the condition holds."""
+    def require(self, condition: object, otherwise: str) -> None:
+        """Leave the node as it is, for the reason `otherwise`, unless the condition holds."""
         if not condition:
-            raise _Declined
+            raise _Declined(otherwise)
 
     def known(self, value: ir.Value | None) -> np.ndarray:
         if (array := constant(value)) is None:
-            raise _Declined
+            raise _Declined("a weight or a scale is not constant")
         return array
 
     def shape(self, value: ir.Value) -> list[int | None]:
         if (found := dims_of(value)) is None:
-            raise _Declined
+            raise _Declined("the rank of an operand is not known")
         return found
 
     def rank(self, value: ir.Value) -> int:
@@ -100,7 +100,7 @@ class Call(Builder):
 
     def length(self, value: ir.Value, axis: int) -> int:
         if (found := self.shape(value)[axis]) is None:
-            raise _Declined
+            raise _Declined("a size that it needs is open")
         return found
 
     def extent(self, value: ir.Value, axis: int) -> ir.Value:
@@ -139,11 +139,12 @@ class Expansion:
     reads: frozenset[str]
     assumes: Mapping[str, Any]
 
-    def covers(self, node: ir.Node) -> bool:
-        return all(value.dtype not in _UNCOVERED for value in node.inputs if value) and all(
-            name in self.reads or (name in self.assumes and found.value == self.assumes[name])
-            for name, found in node.attributes.items()
-        )
+    def check(self, call: Call) -> None:
+        for value in filter(None, call.node.inputs):
+            call.require(value.dtype not in _UNCOVERED, f"an operand is {value.dtype or 'untyped'}")
+        for name, found in call.node.attributes.items():
+            assumed = name in self.assumes and found.value == self.assumes[name]
+            call.require(name in self.reads or assumed, f"it has {name}={found.value}")
 
 
 class Expansions(dict[tuple[str, str], Expansion]):
@@ -197,12 +198,15 @@ def _sweep(graph: ir.Graph, model: ir.Model, table: Table) -> int:
 def _expand(call: Call, expansion: Expansion) -> bool:
     node = call.node
     try:
-        call.require(expansion.covers(node))
+        expansion.check(call)
         spelled = expansion.spell(call)
         results = [spelled] if spelled is None or isinstance(spelled, ir.Value) else list(spelled)
         results = (results + [None] * len(node.outputs))[: len(node.outputs)]
-        call.require(all(new or not call.wants(index) for index, new in enumerate(results)))
-    except _Declined:
+        covered = all(new or not call.wants(index) for index, new in enumerate(results))
+        call.require(covered, "an optional output is used")
+    except _Declined as declined:
+        call.decline(str(declined))
+        note_objection(call, "its expansion")
         assert node.graph is not None
         node.graph.remove(call.added, safe=True)
         return False

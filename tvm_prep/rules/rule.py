@@ -1,11 +1,12 @@
 """What a rule is, and the short way to write one."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tvm_prep.graph.builder import Builder, replace_node
+from tvm_prep.graph.builder import Builder, note_objection, replace_node
 from tvm_prep.graph.nodes import describe
 from tvm_prep.report.record import Report
 
@@ -19,6 +20,7 @@ class Rule:
 
     name: str
     apply: Callable[[ir.Model], int]
+    description: str = ""
 
     def __call__(self, model: ir.Model) -> int:
         return self.apply(model)
@@ -26,15 +28,15 @@ class Rule:
 
 def model_rule(apply: Callable[[ir.Model], int]) -> Rule:
     """Make a rule, named after the function, from a rewrite of the whole model."""
-    return Rule(apply.__name__, apply)
+    return Rule(apply.__name__, apply, inspect.getdoc(apply) or "")
 
 
 def node_rule(*op_types: str, domain: str = "") -> Callable[[NodeRewrite], Rule]:
     """Make a rule, named after the function, from a rewrite of single nodes.
 
     The function gets each node of the given types (of every type, if none is given), those in
-    subgraphs too, and a `Builder`. It returns what replaces the node's outputs, or None to leave
-    the node alone.
+    subgraphs too, and a `Builder`. It returns what replaces the node's outputs, None for a node
+    that does not need the rule, or `build.decline(reason)` for one that it cannot rewrite.
     """
 
     def decorate(rewrite: NodeRewrite) -> Rule:
@@ -44,8 +46,10 @@ def node_rule(*op_types: str, domain: str = "") -> Callable[[NodeRewrite], Rule]
                 if node.domain != domain or (op_types and node.op_type not in op_types):
                     continue
                 try:
-                    new = rewrite(node, Builder(model, node))
-                    if new is not None:
+                    new = rewrite(node, build := Builder(model, node))
+                    if new is None:
+                        note_objection(build, rewrite.__name__)
+                    else:
                         replace_node(node, [new] if isinstance(new, ir.Value) else new)
                         count += 1
                 except Exception as error:
@@ -53,7 +57,7 @@ def node_rule(*op_types: str, domain: str = "") -> Callable[[NodeRewrite], Rule]
                     raise
             return count
 
-        return Rule(rewrite.__name__, apply)
+        return Rule(rewrite.__name__, apply, inspect.getdoc(rewrite) or "")
 
     return decorate
 

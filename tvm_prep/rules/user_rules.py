@@ -5,7 +5,7 @@ import runpy
 from typing import Any
 
 from tvm_prep.errors import ConfigError
-from tvm_prep.graph.nodes import first_line
+from tvm_prep.report.faults import first_line
 from tvm_prep.rules.rule import Rule
 
 

@@ -45,7 +45,7 @@ def runtime_library() -> ctypes.CDLL:
         raise BundleError("Cannot find libtvm_runtime.so. Run `pip install apache-tvm`.")
     try:
         library = ctypes.CDLL(str(folder / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
-        ctypes.CDLL(str(folder / "libtvm_runtime_extra.so"))  # sorting and TopK
+        ctypes.CDLL(str(folder / "libtvm_runtime_extra.so"))  # sorting, which older bundles call
     except OSError as error:
         raise BundleError(f"Cannot load TVM's runtime: {error}. Reinstall apache-tvm.") from None
     return library

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar
 
 from tvm_prep.errors import BundleError
+from tvm_prep.report.trace import log
 
 FORMAT = "tvm-prep-bundle"
 FORMAT_VERSION = 1
@@ -128,7 +129,8 @@ def is_manifest(text: bytes) -> bool:
     """Whether this is the manifest of a bundle, of any format version."""
     try:
         return json.loads(text)["format"] == FORMAT
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        log.debug("This is no manifest: %r", error)
         return False
 
 

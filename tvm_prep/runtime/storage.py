@@ -7,12 +7,13 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from tvm_prep.errors import BundleError
+from tvm_prep.report.trace import ignoring
 from tvm_prep.runtime.contents import DATA_FILE, Contents, checksum
 from tvm_prep.runtime.manifest import MANIFEST, Checksum, damaged, decode, encode, is_manifest
 
@@ -130,7 +131,7 @@ def _update(contents: Contents, folder: Path) -> None:
     _flush_folder(folder)
     for path in folder.iterdir():
         if _is_ours(path.name) and path.name not in contents.files:
-            with suppress(OSError):  # The new bundle is complete; the next save tries again.
+            with ignoring("An old file stays until the next save", OSError):
                 path.unlink()
 
 
@@ -160,18 +161,18 @@ def _opened(folder: Path) -> Iterator[int]:
 
 
 def _flush_folder(folder: Path) -> None:
-    with suppress(OSError), _opened(folder) as descriptor:  # Not every file system can.
+    with ignoring("The folder cannot be flushed", OSError), _opened(folder) as descriptor:
         os.fsync(descriptor)
 
 
 @contextmanager
 def _locked(folder: Path, kind: int) -> Iterator[None]:
     with _opened(folder) as descriptor:
-        with suppress(OSError):  # Some network file systems cannot lock a folder.
+        with ignoring("The file system cannot lock a folder", OSError):
             fcntl.flock(descriptor, kind)
         try:
             yield
         finally:
             # Closing is not enough: a child forked meanwhile would keep the lock.
-            with suppress(OSError):
+            with ignoring("The file system cannot unlock a folder", OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_UN)

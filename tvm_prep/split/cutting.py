@@ -10,10 +10,11 @@ from tvm_prep.graph.guards import guards_of
 from tvm_prep.graph.nodes import DTYPES, sources
 from tvm_prep.graph.parts import part_of
 from tvm_prep.ops.analysis import analyse
-from tvm_prep.ops.cost import ShapeOf, count_macs
+from tvm_prep.ops.cost import count_macs
 from tvm_prep.ops.obstacles import Obstacle, find_obstacles, grouped
-from tvm_prep.ops.sizes.algebra import Dim
+from tvm_prep.ops.record import ShapeOf
 from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.sizes.size import Size
 from tvm_prep.split.partition import Group, Place, fewest_cuts, network_and_tail
 from tvm_prep.split.stage import Stage
 
@@ -68,7 +69,7 @@ def cut(
 
 
 def stage_graphs(model: ir.Model, groups: Sequence[Group], sizes: Sizes) -> list[ir.Model]:
-    names: dict[Dim, str] = {}
+    names: dict[Size, str] = {}
 
     def declared(value: ir.Value) -> ir.Shape | None:
         """One name for each size, so that the next stage knows which are equal."""
@@ -77,8 +78,9 @@ def stage_graphs(model: ir.Model, groups: Sequence[Group], sizes: Sizes) -> list
             return value.shape
         for dim in shape:
             if not isinstance(dim, int):
-                names.setdefault(dim, str(dim) if dim.is_Symbol else f"extent_{len(names)}")
-        return ir.Shape([names.get(dim, dim) for dim in shape])
+                own = dim.symbol.name if dim.symbol else ""
+                names.setdefault(dim, own or f"extent_{len(names)}")
+        return ir.Shape([dim if isinstance(dim, int) else names[dim] for dim in shape])
 
     order = {node: place for place, node in enumerate(model.graph)}
     needed = dict.fromkeys(model.graph.outputs)

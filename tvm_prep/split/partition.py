@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from tvm_prep.graph.nodes import ancestors, constant, descendants, sources, static_shape, within
 from tvm_prep.ops.cost import has_arithmetic
+from tvm_prep.ops.record import Trait
+from tvm_prep.ops.table import has_trait, record_of
 
 # "generic" is TVM with its own loops, for a node on which a fast kernel failed verification.
 Place = Literal["tvm", "host", "generic"]
 _PLACES: tuple[Place, ...] = ("tvm", "host", "generic")
-_FILTERS = ("NonZero", "Compress", "Unique")
-_INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 @dataclass
@@ -26,8 +26,11 @@ class Group:
 def needs_bounds_check(node: ir.Node) -> bool:
     """Whether an input could put an index out of range. TVM's own loops would not notice."""
     return any(
-        inner.op_type in _INDEXING
-        and (constant(inner.inputs[1]) is None or static_shape(inner.inputs[0]) is None)
+        (indexing := record_of(inner).indexing) is not None
+        and (
+            constant(inner.inputs[indexing.position]) is None
+            or static_shape(inner.inputs[0]) is None
+        )
         for inner in within(node)
     )
 
@@ -89,10 +92,10 @@ def _with_light_nodes_in_tvm(
 
 def network_and_tail(graph: ir.Graph, refused: Collection[ir.Node]) -> list[Group]:
     """The tail starts at NMS and at the filters ahead of it, but behind all arithmetic that can."""
-    suppressors = [n for n in graph if any(i.op_type == "NonMaxSuppression" for i in within(n))]
+    suppressors = [n for n in graph if any(has_trait(i, Trait.SUPPRESSES) for i in within(n))]
     tail = descendants(graph, [*suppressors, *refused])
     network = ancestors(v for n in graph if has_arithmetic(n) and n not in tail for v in n.outputs)
-    filters = [n for n in graph if suppressors and n.op_type in _FILTERS and n not in network]
+    filters = [n for n in graph if suppressors and has_trait(n, Trait.FILTERS) and n not in network]
     tail |= descendants(graph, filters)
     groups = [
         Group("tvm", [node for node in graph if node not in tail]),

@@ -13,9 +13,8 @@ from tvm_prep.graph.nodes import DTYPES, ancestors, attribute, descendants, desc
 from tvm_prep.ops.analysis import analyse
 from tvm_prep.ops.cost import has_arithmetic
 from tvm_prep.ops.obstacles import Obstacle, data_inputs, find_obstacles
-from tvm_prep.ops.randomness import is_random
 from tvm_prep.ops.sizes.facts import LARGEST_CONTENT
-from tvm_prep.ops.support import steering_operands, steers
+from tvm_prep.ops.table import is_random, steering_operands, steers
 from tvm_prep.options import did_you_mean
 from tvm_prep.report.record import Pin, Report
 from tvm_prep.rules.legalise.loops import is_short
@@ -75,7 +74,10 @@ class Pinner:
             [use.node for v in candidates for use in v.uses() if use.node.graph is model.graph],
         )
         first = {v: node for v, node in candidates.items() if v.producer() not in later}
-        return (first and (self._pin(model, first) or self.pin_needed(model))) or 0
+        if not first:
+            return 0
+        # If none of them can be pinned, each now has a remark, and the later ones get their turn.
+        return self._pin(model, first) or self.pin_needed(model)
 
     def _worth_pinning(self, model: ir.Model, obstacles: list[Obstacle]) -> list[Obstacle]:
         """Those that only control inputs steer, and that take arithmetic to the host."""

@@ -1,23 +1,17 @@
 """A part of a prepared model that runs on one engine."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-import onnx
 import onnx_ir as ir
 
-from tvm_prep.errors import ConfigError
 from tvm_prep.graph.guards import Guard, with_guards
 from tvm_prep.report.record import StageSummary
 from tvm_prep.split.partition import Place
 
-if TYPE_CHECKING:
-    import tvm
-
 
 class Stage:
-    """`graph` returns the values that `guards` watch. `model` and `to_relax` check them instead."""
+    """`graph` returns the values that `guards` watch. `guarded` checks them instead."""
 
     def __init__(
         self, place: Place, graph: ir.Model, guards: Sequence[Guard], macs: int, reason: str
@@ -31,21 +25,3 @@ class Stage:
 
     def guarded(self) -> ir.Model:
         return with_guards(self.graph, self.guards)
-
-    @cached_property
-    def model(self) -> onnx.ModelProto:
-        """The stage as a valid ONNX model of its own."""
-        return ir.serde.serialize_model(self.guarded())
-
-    def to_relax(
-        self, *, keep_params_in_input: bool = False, sanitize_input_names: bool = True
-    ) -> "tvm.IRModule":
-        """The stage as TVM's `from_onnx` imports it. The keywords mean what they mean there."""
-        if self.engine != "tvm":
-            raise ConfigError(
-                f"This stage runs on the host ({self.summary.reason}), so it has no Relax module. "
-                "Run its `model` in ONNX Runtime."
-            )
-        from tvm_prep.to_relax.module import to_relax
-
-        return to_relax(self.guarded(), keep_params_in_input, sanitize_input_names)

@@ -10,11 +10,14 @@ import tvm
 from tvm import relax, te, tirx
 
 from tvm_prep.cpu.emit.calling import call_kernel
+from tvm_prep.cpu.emit.portable import Signature, composite_function
 from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.composite import Composite
 from tvm_prep.cpu.layout import Storage, View, dense_view
-from tvm_prep.cpu.tir_sizes import Expr, size_of
-from tvm_prep.ops.sizes.algebra import Dim, symbols_of
+from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
+from tvm_prep.ops.sizes.algebra import inline_symbols, tensors_read
 from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.sizes.size import Size, Symbol, static
 from tvm_prep.to_relax.dimensions import Dimensions
 from tvm_prep.to_relax.flattening import FlatGraph
 
@@ -32,7 +35,8 @@ class Emitter:
         self.bindings: list[Any] = []
         self._dimensions = dimensions
         self._supplied: dict[Hashable, RelaxExpr] = {}
-        self._defined: set[Dim] = set()
+        self._defined: set[Symbol] = set()
+        self._composites: dict[str, Any] = {}
         main = imported["main"]
         bindings = [binding for block in main.body.blocks for binding in block.bindings]
         self._waiting = {binding.var: (place, binding) for place, binding in enumerate(bindings)}
@@ -114,7 +118,39 @@ class Emitter:
     def launch(self, kernel: Kernel) -> RelaxExpr:
         return self.emit(call_kernel(kernel, self.builder))
 
-    def exprs(self, dims: Iterable[Dim]) -> list[Expr]:
+    def composite(
+        self,
+        composite: Composite,
+        operands: Sequence[RelaxExpr],
+        results: Sequence[tuple[Sequence[Size | Expr], str]],
+        **attributes: object,
+    ) -> list[RelaxExpr]:
+        """Call a composite. `results` has the shape and the dtype of each of its outputs."""
+        tensors = [self.emit(operand) for operand in operands]
+        varying: dict[Size, Expr] = {}
+
+        def signature(shape: Iterable[Size | Expr], dtype: object) -> Signature:
+            extents = []
+            for expr in map(as_expr, shape):
+                # No kernel is planned for an extent of 0, so that counts as a run-time size.
+                if not isinstance(size := size_of(expr), int) or not size:
+                    varying.setdefault(size, expr)
+                    size = ~list(varying).index(size)
+                extents.append(size)
+            return tuple(extents), str(dtype)
+
+        taken = [signature(tensor.ty.shape.values, tensor.ty.dtype.dtype) for tensor in tensors]
+        given = [signature(*result) for result in results]
+        if (key := repr([composite.name, attributes, taken, given])) not in self._composites:
+            function = composite_function(composite, attributes, taken, given, self.builder)
+            self._composites[key] = self.builder.add_func(function, f"{composite.name}_composite")
+        sizes = [relax.ShapeExpr(list(varying.values()))] if varying else []
+        result = self.emit(self._composites[key](*sizes, *tensors))
+        if len(results) == 1:
+            return [result]
+        return [self.emit(relax.TupleGetItem(result, index)) for index in range(len(results))]
+
+    def exprs(self, dims: Iterable[Size]) -> list[Expr]:
         """Sizes as TVM expressions. Those that take a kernel are computed here if they are new."""
         dims = list(dims)
         for dim in dims:
@@ -130,33 +166,29 @@ class Emitter:
 
     def require(self, condition: Callable[[Kernel], Expr], message: str) -> None:
         """A check that no pass removes: each of them keeps the cast that follows it."""
-        kernel = Kernel("check", dense_view([1], "int64", [0]))
+        kernel = Kernel("check", dense_view([1], "int64"))
         kernel.require(condition(kernel), message, ValueError)
         kernel.store(kernel.output, [0], tirx.const(0, "int64"))
         self.name_sizes(self.launch(kernel), tirx.Var("checked", "int64"))
 
-    def _define(self, dim: Dim) -> None:
-        for symbol in symbols_of(dim):
-            definition = self.sizes.algebra.definitions.get(symbol)
-            if definition is None or definition.kind == "read" or symbol in self._defined:
-                continue
-            for operand in definition.operands:
-                self._define(operand)
-            if definition.kind == "size":
+    def _define(self, size: Size) -> None:
+        for symbol in inline_symbols(size):
+            if symbol.kind == "computed" and symbol not in self._defined:
                 self._defined.add(symbol)
-                self._compute_size(symbol, definition.operands[0])
+                self._define(symbol.operands[0])
+                self._compute_size(symbol, symbol.operands[0])
 
-    def _compute_size(self, symbol: Dim, value: Dim) -> None:
-        kernel = Kernel("size", dense_view([1], "int64", [0]))
-        views = {
-            tensor: self.view(self.tensor(tensor)) for tensor in self.sizes.algebra.reads(value)
-        }
+    def _compute_size(self, symbol: Symbol, value: Size) -> None:
+        kernel = Kernel("size", dense_view([1], "int64"))
+        views = {tensor: self.view(self.tensor(tensor)) for tensor in tensors_read(value)}
 
         def read(tensor: ir.Value, position: int) -> Expr:
-            index = map(int, np.unravel_index(position, self.sizes.ranked(tensor)))
+            index = map(
+                int, np.unravel_index(position, list(map(static, self.sizes.ranked(tensor))))
+            )
             return kernel.load(views[tensor], list(index)).astype("int64")
 
-        size = kernel.let(self._dimensions.expr(value, read, kernel.let))
+        size = kernel.let(self._dimensions.in_kernel(value, read, kernel.let))
         kernel.require(size >= 0, "A size that the model computes is negative", ValueError)
         kernel.store(kernel.output, [0], size)
         self.name_sizes(self.launch(kernel), self._dimensions.variable(symbol))

@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from tvm_prep.graph.names import fresh_name, make_names_unique
 from tvm_prep.graph.nodes import sources, subgraphs
-from tvm_prep.ops.sizes.algebra import Dim, Shape, symbols_of
 from tvm_prep.ops.sizes.facts import Sizes
-from tvm_prep.ops.support import is_converted_by_us
+from tvm_prep.ops.sizes.size import Shape, Symbol, symbols_of
+from tvm_prep.ops.table import is_converted_by_us
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,14 @@ class FlatGraph:
         )
         self._copies: dict[Hashable, ir.Value] = {}
         self._wanted: dict[Hashable, None] = dict.fromkeys(stage.graph.outputs)
-        self._symbols: set[Dim] = set()
+        self._symbols: set[Symbol] = set()
         self._names = {
             str(value.name) for value in (*stage.graph.inputs, *stage.graph.initializers.values())
         }
         for value in stage.graph.inputs:
             self._add_input(value, value, sizes.ranked(value), str(value.name))
         self._add_nodes(stage.graph)
-        definitions = sizes.algebra.definitions.values()
-        self._wanted |= dict.fromkeys(d.operands[0] for d in definitions if d.kind == "read")
+        self._wanted |= dict.fromkeys(sizes.algebra.read_tensors)
         if every_value:
             self._wanted |= dict.fromkeys(
                 v for n in stage.graph.all_nodes() for v in n.outputs if v.name
@@ -91,8 +90,7 @@ class FlatGraph:
         new = []
         for value, copy in zip(node.outputs, outputs, strict=True):
             symbols = {s for dim in self._sizes.shape(value) or () for s in symbols_of(dim)}
-            definitions = (self._sizes.algebra.definitions.get(s) for s in symbols - self._symbols)
-            if any(found is None or found.kind == "size" for found in definitions):
+            if any(symbol.kind in ("given", "computed") for symbol in symbols - self._symbols):
                 new.append(value)
                 self._copies[Raw(value)], self._wanted[Raw(value)] = copy, None
             else:

@@ -1,5 +1,7 @@
 """A stage as a Relax module."""
 
+import importlib
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,16 +9,24 @@ import onnx_ir as ir
 import tvm
 from tvm import relax
 
+from tvm_prep.cpu.tir_sizes import with_bounds
 from tvm_prep.errors import UnsupportedError
-from tvm_prep.graph.nodes import attribute, describe, first_line, sources
+from tvm_prep.graph.nodes import attribute, describe, operator_name, sources
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.ops.analysis import analyse
-from tvm_prep.to_relax.conversions import accumulating, arithmetic, detection, recurrent, shaping  # noqa: F401
+from tvm_prep.ops.sizes.size import Bounds
+from tvm_prep.report.faults import first_line, own_work
+from tvm_prep.report.trace import dump, timed
+from tvm_prep.to_relax import conversions
+from tvm_prep.to_relax.conversions import shaping
 from tvm_prep.to_relax.conversions.table import CONVERSIONS
 from tvm_prep.to_relax.dimensions import Dimensions
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
 from tvm_prep.to_relax.flattening import FlatGraph, Raw
-from tvm_prep.to_relax.stock_importer import culprit, import_graph, output_fault
+from tvm_prep.to_relax.stock_importer import import_graph, node_in_importer, output_fault
+
+for _family in pkgutil.iter_modules(conversions.__path__):
+    importlib.import_module(f"{conversions.__name__}.{_family.name}")
 
 
 def to_relax(
@@ -25,23 +35,38 @@ def to_relax(
     sanitize_input_names: bool = True,
     variables: Mapping[str, Any] | None = None,
     origins: dict[str, str] | None = None,
+    bounds: Mapping[str, Bounds] | None = None,
 ) -> tvm.IRModule:
-    """Import `model`. `variables` holds TVM variables to use for the symbols of their names.
+    """Import `model`: TVM's importer converts what it can, and our conversions fill the holes.
 
-    `origins` is filled with the ONNX node behind each Relax variable, by their names.
+    `variables` holds TVM variables to use for the dimensions of their names, and `bounds` what is
+    known of those. `origins` is filled with the ONNX node behind each Relax variable's name.
     """
-    with quiet():
+    with timed("import"), quiet(), own_work("convert the model"):
+        sizes = analyse(model, bounds)
+        flat, dimensions = FlatGraph(model, sizes, origins is not None), Dimensions(variables or {})
+        shapes = [[dimensions.expr(dim) for dim in shape] for shape in flat.inputs.values()]
         try:
-            module = _module(
-                model, keep_params_in_input, sanitize_input_names, variables or {}, origins
-            )
+            module = import_graph(flat.model, shapes, keep_params_in_input, sanitize_input_names)
         except MemoryError:
             raise
         except Exception as error:  # The importer raises anything from AssertionError on.
-            where = getattr(error, "__notes__", [culprit(error)])[0]
+            if not (where := node_in_importer(error)):
+                raise
             raise _refusal(model, f"{where}: {first_line(error)[:300]}") from error
-    if fault := output_fault(module, model):
-        raise _refusal(model, fault)
+        count, is_whole = len(model.graph.inputs), flat.outputs == list(model.graph.outputs)
+        if len(flat.inputs) != count or not is_whole or origins is not None:
+            module = relax.transform.ToNonDataflow()(module)
+            code = Emitter(module, flat, sizes, dimensions)
+            module = _with_holes_filled(module, model, flat, code)
+            if origins is not None:
+                origins |= code.origins()
+        if fault := output_fault(module, model):
+            raise ValueError(fault) if flat.holes else _refusal(model, fault)
+    module = with_bounds(
+        module, {name: symbol.bounds for name, symbol in sizes.algebra.named.items()}
+    )
+    dump("imported.py", module.script)
     return module
 
 
@@ -51,29 +76,12 @@ def _refusal(model: ir.Model, failure: str) -> UnsupportedError:
     return UnsupportedError(f"TVM's importer cannot convert {failure}. {fix}.")
 
 
-def _module(
-    model: ir.Model,
-    keep_params: bool,
-    sanitize: bool,
-    variables: Mapping[str, Any],
-    origins: dict[str, str] | None,
+def _with_holes_filled(
+    imported: tvm.IRModule, model: ir.Model, flat: FlatGraph, code: Emitter
 ) -> tvm.IRModule:
-    sizes = analyse(model)
-    flat, dimensions = (
-        FlatGraph(model, sizes, origins is not None),
-        Dimensions(sizes.algebra, variables),
-    )
-    shapes = [[dimensions.expr(dim) for dim in shape] for shape in flat.inputs.values()]
-    imported = import_graph(flat.model, shapes, keep_params, sanitize)
-    count = len(model.graph.inputs)
-    if len(flat.inputs) == count and flat.outputs == list(model.graph.outputs) and origins is None:
-        return imported
-    imported = relax.transform.ToNonDataflow()(imported)
-    main, code = imported["main"], Emitter(imported, flat, sizes, dimensions)
+    main, count = imported["main"], len(model.graph.inputs)
     results = _emit_graph(code, model.graph, flat)
     result = code.emit(results[0] if len(results) == 1 else relax.Tuple(results))
-    if origins is not None:
-        origins |= code.origins()
     parameters = [*main.params[:count], *main.params[len(flat.inputs) :]]
     body = relax.SeqExpr([relax.BindingBlock(code.bindings)], result)
     function = relax.Function(parameters, code.builder.normalize(body), attrs=main.attrs)
@@ -90,11 +98,8 @@ def _module(
 
 def _emit_graph(code: Emitter, graph: ir.Graph, flat: FlatGraph) -> list[RelaxExpr]:
     for node in graph:
-        try:
+        with own_work(f"convert {describe(node)}"):
             _emit_node(code, node, flat)
-        except Exception as error:
-            error.add_note(describe(node))
-            raise
     return [code.tensor(value) for value in graph.outputs]
 
 
@@ -109,9 +114,8 @@ def _emit_node(code: Emitter, node: ir.Node, flat: FlatGraph) -> None:
             code.shape(value)
             code.fill(value, code.tensor(Raw(value)))
         return
-    results = (
-        _if(code, node, flat) if node.op_type == "If" else CONVERSIONS[node.op_type](code, node)
-    )
+    name = operator_name(node)
+    results = _if(code, node, flat) if name == "If" else CONVERSIONS[name](code, node)
     results = results if isinstance(results, list) else [results]
     for value, result in zip(node.outputs, results, strict=True):
         if value.name:

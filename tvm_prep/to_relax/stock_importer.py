@@ -13,7 +13,7 @@ from tvm.relax.frontend.onnx import from_onnx
 
 from tvm_prep.graph.nodes import constant
 from tvm_prep.graph.writing import LARGE_WEIGHT
-from tvm_prep.ops.support import steers
+from tvm_prep.ops.table import steers
 from tvm_prep.runtime.tensors import to_tensor
 
 _QUANTISED = (ir.DataType.INT8, ir.DataType.UINT8)
@@ -22,7 +22,10 @@ _QUANTISED = (ir.DataType.INT8, ir.DataType.UINT8)
 def import_graph(
     model: ir.Model, shapes: Sequence[Sequence[Any]], keep_params: bool, sanitize: bool
 ) -> tvm.IRModule:
-    """`model` is changed. Left to itself, the importer would take a size of 0 for a symbol."""
+    """Import a model, which is changed on the way, with TVM's `from_onnx`.
+
+    It gets the input `shapes`, since it would take a size of 0 in the model for a symbol.
+    """
     _compute_empty_constants(model.graph)
     if keep_params:
         _keep_only_weights_as_initializers(model.graph)
@@ -58,13 +61,12 @@ def _large_weights_to_inputs(graph: ir.Graph) -> list[np.ndarray]:
     return weights
 
 
-def culprit(error: Exception) -> str:
-    """The importer's messages name no node, but its stack holds the one that it was at."""
-    nodes = [
-        node
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        if isinstance(node := frame.f_locals.get("node"), onnx.NodeProto)
-    ]
+def node_in_importer(error: Exception) -> str | None:
+    """Where TVM's importer was when it raised, read off its stack; None if it did not raise."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not any(frame.f_code is from_onnx.__code__ for frame in frames):
+        return None
+    nodes = [node for f in frames if isinstance(node := f.f_locals.get("node"), onnx.NodeProto)]
     return f"{nodes[-1].op_type} node {nodes[-1].name!r}" if nodes else "the graph"
 
 

@@ -9,13 +9,10 @@ import onnx_ir as ir
 from tvm_prep.graph.evaluation import Feeds, HostError, HostModel
 from tvm_prep.graph.nodes import descendants, within
 from tvm_prep.graph.skeleton import LARGEST_OPERAND
+from tvm_prep.ops.record import Trait
+from tvm_prep.ops.table import has_trait
+from tvm_prep.report.trace import log
 
-_CHOICES = frozenset(
-    """
-    ArgMax ArgMin Ceil Compress Floor Greater GreaterOrEqual Hardmax Less LessOrEqual
-    NonMaxSuppression NonZero Sign TopK
-    """.split()
-)
 # Shares of an input's typical value. Each is tried both ways, so a near tie flips in one of them.
 DISTURBANCES = (1e-6, 1e-5, 1e-5, 1e-4, 1e-4)
 
@@ -26,7 +23,8 @@ def chosen_outputs(model: ir.Model) -> set[int]:
     choices = [
         n
         for n in graph
-        if any(i.op_type in _CHOICES for i in within(n)) or n.op_identifier() in model.functions
+        if any(has_trait(i, Trait.CHOOSES) for i in within(n))
+        or n.op_identifier() in model.functions
     ]
     after = descendants(graph, choices)
     return {place for place, value in enumerate(graph.outputs) if value.producer() in after}
@@ -47,8 +45,8 @@ def disturbed_answers(model: ir.Model, feeds: Feeds, fixed: Collection[str]) -> 
             try:
                 trial = host if has_data else HostModel(_with_moved_weights(model, signed, random))
                 answers.append(trial.run({**feeds, **moved}))
-            except HostError:
-                continue
+            except HostError as error:
+                log.debug("The reference refuses a disturbed input: %s", error)
     return answers
 
 

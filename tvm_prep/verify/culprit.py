@@ -3,7 +3,6 @@
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +17,12 @@ from tvm_prep.graph.inference import ShapeFault, infer_graph
 from tvm_prep.graph.nodes import constant, describe, sources
 from tvm_prep.graph.parts import part_of
 from tvm_prep.ops.analysis import analyse
-from tvm_prep.ops.randomness import seeded
+from tvm_prep.report.trace import ignoring, log
 from tvm_prep.runtime.answers.compare import Tolerance, largest_error, mismatch
 from tvm_prep.runtime.answers.judge import Runner
 from tvm_prep.split.cutting import stage_graphs
 from tvm_prep.split.partition import Group
+from tvm_prep.verify.seeding import seeded
 from tvm_prep.verify.verifier import Verifier
 
 
@@ -69,7 +69,7 @@ def changed_by_rule(
 ) -> Culprit:
     """The nodes of `before` that a rule changed on the way to the first value that differs."""
     before, after = seeded(before), seeded(after)
-    with suppress(ShapeFault):  # Ahead of the first rule, it has no types yet.
+    with ignoring("The model ahead of the rule has no valid shapes yet", ShapeFault):
         infer_graph(before)
     later = {value.name: value for node in after.graph for value in node.outputs if value.name}
     values = [value for node in before.graph for value in node.outputs if value.name]
@@ -79,7 +79,8 @@ def changed_by_rule(
         ours = observe(after, [later[str(value.name)] for value in shared], [feeds])[0]
         pairs = zip(shared, ours, strict=True)
         wrong = [value for value, array in pairs if _differs(array, right[value], tolerance)]
-    except HostError:
+    except HostError as error:
+        log.debug("The model does not run after the rule: %s", error)
         wrong = []
     unchanged = {_signature(node) for node in after.graph}
     changed = [node for node in before.graph if _signature(node) not in unchanged]
@@ -127,12 +128,12 @@ class Bisection:
     ) -> None:
         self._runs = runs
         self._stage, self._feeds, self._tolerance = stage, feeds, tolerance
-        self._sizes = analyse(stage)
+        self.sizes = analyse(stage)
         self.nodes = list(stage.graph)
 
     def part(self, start: int, stop: int) -> Culprit:
         spans = (self.nodes[:start], self.nodes[start:stop], self.nodes[stop:])
-        model = stage_graphs(self._stage, [Group("tvm", span) for span in spans], self._sizes)[1]
+        model = stage_graphs(self._stage, [Group("tvm", span) for span in spans], self.sizes)[1]
         feeds = None
         if self._feeds is not None:
             known = {value.name: value for node in spans[0] for value in node.outputs}
@@ -149,7 +150,8 @@ class Bisection:
             verifier.run_reference([part.feeds] if self._runs and part.feeds is not None else [])
         try:
             return not verifier.agrees(build(part.model))
-        except PrepError:
+        except PrepError as error:
+            log.debug("%s cannot be built: %s", part, error)
             return True
 
     def narrow(self, build: Callable[[ir.Model], Runner]) -> Culprit | None:

@@ -8,17 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.graph.inputs.interface import TensorSpec
-from tvm_prep.graph.nodes import attribute, dims_of
+from tvm_prep.ops.record import Trait
+from tvm_prep.ops.table import has_trait, record_of
 
 # Sizes for open dimensions, as (first axis, other axes). Networks that downsample need the last.
 _OPEN_SIZES = ((2, 5), (2, 2), (2, 32), (2, 224))
 _SEQUENCE_LENGTH = 3
 _MOST_ELEMENTS_WHEN_OPEN = 1 << 24
-_KEEPS_VALUES = frozenset(
-    """
-    Cast Concat Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze
-    """.split()
-)
 
 
 def made_up_inputs(
@@ -96,7 +92,7 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     waiting, seen = [value], set()
     while waiting:
         for node, index in waiting.pop().uses():
-            if node.op_type not in _KEEPS_VALUES:
+            if not has_trait(node, Trait.MOVES):
                 yield node, index
             elif node not in seen:
                 seen.add(node)
@@ -105,13 +101,5 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
 
 def _index_limit(node: ir.Node, index: int) -> int | None:
     """The size of the axis that operand `index` selects from, if it does."""
-    shape = dims_of(node.inputs[0])
-    if shape and (node.op_type, index) == ("RoiAlign", 2):
-        return shape[0]
-    if index != 1 or not shape:
-        return None
-    if node.op_type in ("Gather", "GatherElements", "ScatterElements"):
-        return shape[attribute(node, "axis", 0)]
-    if node.op_type in ("GatherND", "ScatterND"):
-        return min(filter(None, shape), default=None)
-    return None
+    indexing = record_of(node).indexing
+    return indexing.limit(node) if indexing and indexing.position == index else None

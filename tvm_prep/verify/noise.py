@@ -10,20 +10,14 @@ from tvm_prep.graph.evaluation import Feeds, HostError, HostModel
 from tvm_prep.graph.names import fresh_name
 from tvm_prep.graph.nodes import constant, operand
 from tvm_prep.graph.skeleton import LARGEST_OPERAND
+from tvm_prep.ops.table import record_of
+from tvm_prep.report.trace import log
 from tvm_prep.runtime.answers.compare import largest_error, mismatch
 
 # In a quantised model one flipped rounding decides the outcome, so one trial says little.
 _TRIALS = 4
 # About the error of a float32 sum. A value that close to a tie may round to either level.
 _THRESHOLD_SHIFT = 2.0**-18
-# Where a float result is rounded to levels: the position of the scale.
-_ROUNDING_SCALES = {
-    "QuantizeLinear": 1,
-    "QLinearAdd": 6,
-    "QLinearMul": 6,
-    "QLinearAveragePool": 3,
-    "QLinearSigmoid": 3,
-}
 
 
 def measure_noise(
@@ -51,14 +45,14 @@ def _trials(model: ir.Model, feeds: Feeds, fixed: Collection[str]) -> Iterator[l
         inputs = {k: array if k in fixed else _nudge(array, random) for k, array in feeds.items()}
         try:
             yield HostModel(nudged, optimised=trial == 0).run(inputs)
-        except HostError:
-            continue
+        except HostError as error:
+            log.debug("The reference refuses a trial for noise: %s", error)
 
 
 def _shift_thresholds(model: ir.Model, factor: float) -> None:
     """Quantising wipes out a nudge to the inputs, so each later rounding needs its own."""
     for node in list(model.graph.all_nodes()):
-        index = _ROUNDING_SCALES.get(node.op_type)
+        index = record_of(node).rounding_scale
         if index is not None and (scale := constant(operand(node, index))) is not None:
             shifted = ir.tensor(np.asarray(scale * factor, scale.dtype))
             name = fresh_name(f"{node.name}_shifted", model.graph.initializers)

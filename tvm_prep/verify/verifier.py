@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from tvm_prep.errors import InputError
 from tvm_prep.graph.evaluation import Feeds, HostError, HostModel
-from tvm_prep.ops.randomness import seeded
 from tvm_prep.report.record import Verification
+from tvm_prep.report.trace import log
 from tvm_prep.runtime.answers.compare import Tolerance, is_finite
 from tvm_prep.runtime.answers.judge import Case, Judge
 from tvm_prep.verify.choices import chosen_outputs, disturbed_answers
 from tvm_prep.verify.noise import measure_noise
+from tvm_prep.verify.seeding import seeded
 
 
 class Verifier(Judge):
@@ -67,6 +68,7 @@ class Verifier(Judge):
             try:
                 case = Case("a made-up input", feeds, host.run(feeds))
             except HostError as error:
+                log.debug("The reference refuses a made-up input: %s", error)
                 refusal = refusal or error
                 continue
             if is_finite(case.expected):

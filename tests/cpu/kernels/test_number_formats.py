@@ -68,7 +68,7 @@ def test_winograd_gives_way_to_a_tolerance_that_it_misses():
     model.graph.node[1].CopyFrom(model_of("float[1] c", "y = Tanh(c)").graph.node[0])
     feeds = {"x": noise(model)["x"] / 100}
     feeds["x"][0, 0, 5, 5] = 1e7
-    compiled = tvm_prep.compile(model, samples=[feeds], split="never", rtol=1e-4)
+    compiled = tvm_prep.compile(model, samples=[feeds], split="never", rtol=1e-4, strict=False)
     assert "Winograd" in compiled.report.notes[0]
     np.testing.assert_allclose(compiled.run(None, feeds)[0], expected(model, feeds)[0], atol=1e-4)
 

@@ -87,7 +87,7 @@ def test_the_model_survives_a_failure_of_onnxsim(monkeypatch):
         raise RuntimeError("no luck")
 
     monkeypatch.setattr("onnxsim.simplify", broken)
-    prepared = check(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
+    prepared = check(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), strict=False)
     assert prepared.report.notes == ["onnxsim was left out: no luck"]
 
 

@@ -36,6 +36,8 @@ def read_option(key: str, node: YamlNode, folder: Path) -> Any:
         }
     elif key == "samples":
         value = [_sample(item.plain(), folder) for item in node.one_or_many()]
+    elif key == "dump" and node.text is not None:
+        value = str(locate(node.text, folder))
     elif key == "rules":
         value = [_rule(item.plain(), folder) for item in node.one_or_many()]
     elif key == "pin" and isinstance(node.value, list):

@@ -8,28 +8,37 @@ from tvm import relax
 
 from tvm_prep.cpu.emit.codegen import as_generated
 from tvm_prep.cpu.kernels.builder import Kernel
-from tvm_prep.cpu.layout import Shape, Storage
+from tvm_prep.cpu.layout import Storage
 from tvm_prep.cpu.tir_sizes import as_expr
+from tvm_prep.ops.sizes.size import Shape
 
 
-def call_kernel(kernel: Kernel, builder: Any) -> Any:
-    """Add the kernel to the builder's module, unless an equal one is there, and return its call."""
+def call_kernel(kernel: Kernel, builder: Any, values: dict[Storage, Any] | None = None) -> Any:
+    """Add the kernel to the builder's module, unless an equal one is there, and return its call.
+
+    `values` has the Relax value of each buffer that an earlier kernel filled.
+    """
     function, inputs, symbols = kernel.finish()
     name = builder.add_func(as_generated(function), kernel.name)
-    output = kernel.output.storage
-    result = relax.TensorType(shape_expr(output.shape), output.dtype)
-    return relax.call_tir(name, relax.Tuple([*map(relax_operand, inputs), *symbols]), result)
+    operands = [relax_operand(storage, {} if values is None else values) for storage in inputs]
+    types = [tensor_type(view.storage.shape, view.dtype) for view in kernel.outputs]
+    return relax.call_tir(
+        name, relax.Tuple([*operands, *symbols]), types if types[1:] else types[0]
+    )
+
+
+def tensor_type(shape: Shape, dtype: str) -> Any:
+    return relax.TensorType(shape_expr(shape), dtype)
 
 
 def shape_expr(shape: Shape) -> Any:
     return relax.ShapeExpr([as_expr(extent) for extent in shape])
 
 
-def relax_constant(array: np.ndarray) -> Any:
-    return relax.const(tvm.runtime.tensor(np.array(array, order="C", copy=None)))
-
-
-def relax_operand(storage: Storage) -> Any:
-    if storage.expr is None and storage.array is not None:
-        storage.expr = relax_constant(storage.array)
-    return storage.expr
+def relax_operand(storage: Storage, values: dict[Storage, Any]) -> Any:
+    """The Relax value of a buffer. A constant is made once, and added to `values`."""
+    if storage not in values and storage.array is not None:
+        values[storage] = relax.const(
+            tvm.runtime.tensor(np.array(storage.array, order="C", copy=None))
+        )
+    return values.get(storage, storage.expr)

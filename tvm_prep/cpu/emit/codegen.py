@@ -11,6 +11,8 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from tvm_prep.report.faults import own_work
+
 _GENERATED = "tvm_prep.generated"
 _PIPELINES = {False: "tvm_prep", True: "tvm_prep_trusted"}
 
@@ -40,7 +42,8 @@ def build_kernels(mod: tvm.IRModule, target: tvm.target.Target, trusted: bool) -
         return mod
     # Higher levels unroll what is already unrolled: slower to compile, and no faster to run.
     target = tvm.target.Target({"opt-level": 1, **target.export()})
-    code = tirx.build(tvm.IRModule(kernels, attrs=mod.attrs), target, _PIPELINES[trusted])
+    with own_work("compile its kernels"):
+        code = tirx.build(tvm.IRModule(kernels, attrs=mod.attrs), target, _PIPELINES[trusted])
     mod = mod.clone()
     for name, function in kernels.items():
         mod[name] = relax.ExternFunc(function.attrs["global_symbol"])

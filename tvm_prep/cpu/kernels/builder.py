@@ -1,5 +1,6 @@
 """Write one TIR function, with its loops, vectors and threads spelled out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,25 +12,31 @@ from tvm import tirx
 
 from tvm_prep.cpu.expressions import IMMEDIATES, cast, element_type, lanes_of, same_lanes, widen
 from tvm_prep.cpu.layout import Storage, View
-from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, ceil_div, estimate, product
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import Size, ceil_div, is_static, limits, multiple_of, product, typical
 
 # Vector operations below which waking the other threads costs more than it saves.
 _PARALLEL_WORK = 16_000
 # Iterations to share out, so that the threads' shares differ little.
 _PARALLEL_TASKS = 64
+# Vector operations beside which a few integer divisions no longer count.
+_WORK_IN_A_TASK = 256
 
 
 class Kernel:
     """A function under construction. Each storage that it touches becomes a parameter."""
 
-    def __init__(self, name: str, output: View) -> None:
+    def __init__(self, name: str, *outputs: View) -> None:
         self.name = name
-        self.output = output
+        self.outputs = outputs
         self.llvm = ""  # helper functions, as LLVM IR
-        self.macs = 0  # for the profile; 0 where they are few or vary
         self._buffers: dict[Storage, Any] = {}
         self._scopes: list[list[Any]] = [[]]
         self._computed: set[Expr] = set()
+
+    @property
+    def output(self) -> View:
+        return self.outputs[0]
 
     def load(self, view: View, index: Sequence[Expr], lanes: int = 1, axis: int = -1) -> Expr:
         """`lanes` elements along `axis`. A broadcast axis gives one scalar."""
@@ -111,20 +118,30 @@ class Kernel:
         body = self._close()
         self._scopes[-1].append(tirx.While(condition, body))
 
+    def bind(self, variable: Expr, value: Expr) -> None:
+        """Give a variable that was made elsewhere its value, from here on."""
+        self._scopes[-1].append(tirx.Bind(variable, value))
+
     @contextmanager
     def grid(self, extents: Sequence[Size], work: int = 0) -> Iterator[list[Expr]]:
         """Nested loops, threaded if they pay for it at `work` vector operations an iteration."""
-        shared = 0
-        if estimate(product(extents)) * work >= _PARALLEL_WORK:
-            while shared < len(extents) and estimate(product(extents[:shared])) < _PARALLEL_TASKS:
-                shared += 1
+        shared = task_axes(extents) if typical(product(extents)) * work >= _PARALLEL_WORK else 0
+        tasks, run = list(extents[:shared]), 1
+        if shared == len(extents) and shared > 1 and not is_static(extents):
+            # Finding a task's place takes divisions, which a run of iterations then shares.
+            run = math.ceil(_WORK_IN_A_TASK / work)
+            tasks[-1] = ceil_div(tasks[-1], run)
         with ExitStack() as loops:
-            task = loops.enter_context(self.loop(product(extents[:shared]), parallel=True))
+            task = loops.enter_context(self.loop(product(tasks), parallel=True))
             index: list[Expr] = []
             for axis in reversed(range(shared)):
-                extent = as_expr(extents[axis])
+                extent = as_expr(tasks[axis])
                 index.insert(0, self.let(tirx.truncmod(task, extent) if axis else task))
                 task = tirx.truncdiv(task, extent)
+            if run > 1:
+                first = index[-1] * run
+                count = tirx.min(as_expr(run), as_expr(extents[-1]) - first)
+                index[-1] = loops.enter_context(self.loop(count, first))
             yield index + [loops.enter_context(self.loop(extent)) for extent in extents[shared:]]
 
     def sweep(
@@ -143,25 +160,26 @@ class Kernel:
         whole = extent // lanes
         with self.grid([*outer, whole], work) as (*index, vector):
             yield [*index, vector * lanes], lanes
-        if lanes > 1:
+        if multiple_of(extent) % lanes:
             done = as_expr(whole) * lanes
             with self.grid(outer) as index, self.loop(as_expr(extent) - done, done) as position:
                 yield [*index, position], 1
 
     def finish(self) -> tuple[Any, list[Storage], list[Any]]:
-        """The function. Its parameters are the returned storages and symbols, then the output."""
-        output = self._buffer(self.output.storage)
-        inputs = [storage for storage in self._buffers if storage is not self.output.storage]
+        """The function. It takes the returned storages and symbols, then its outputs."""
+        written = [view.storage for view in self.outputs]
+        outputs = [self._buffer(storage) for storage in written]
+        inputs = [storage for storage in self._buffers if storage not in written]
         buffers = [self._buffers[storage] for storage in inputs]
         body = self._close()
         if self.llvm:
             body = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(self.llvm), body)
-        undefined = tirx.analysis.undefined_vars(body, [*buffers, output])
+        undefined = tirx.analysis.undefined_vars(body, [*buffers, *outputs])
         symbols = [name for name in undefined if isinstance(name.ty, tvm.ir.PrimType)]
         own = {symbol: tirx.Var(symbol.name, "int64") for symbol in symbols}
         if own:
             body = tvm_ffi.structural_map(body, (tirx.Var, lambda name: own.get(name, name)))
-        function = tirx.PrimFunc([*buffers, *own.values(), output], body)
+        function = tirx.PrimFunc([*buffers, *own.values(), *outputs], body)
         return function.with_attr("tirx.noalias", True), inputs, symbols
 
     def _variable(self, value: Expr) -> Any:
@@ -232,3 +250,10 @@ def overlapped(tile: Expr, width: int, extent: int) -> Expr:
     """Where a tile starts if the last one is moved back to fit, which spares it a predicate."""
     start = as_expr(tile) * width
     return tirx.min(start, as_expr(extent - width)) if extent % width else start
+
+
+def task_axes(extents: Sequence[Size]) -> int:
+    """How many leading axes make enough tasks for the threads, even at the least sizes."""
+    fewest = [max(limits(extent)[0], 1) for extent in extents]
+    enough = (n for n in range(len(extents)) if math.prod(fewest[:n]) >= _PARALLEL_TASKS)
+    return next(enough, len(extents))

@@ -6,36 +6,35 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from tvm_prep.cpu.kernels import winograd
+from tvm_prep.cpu.kernels.channelwise import channels_last, depthwise
 from tvm_prep.cpu.kernels.contraction import contract
-from tvm_prep.cpu.kernels.pooling import channels_last, depthwise
+from tvm_prep.cpu.kernels.nest import LoopNest
 from tvm_prep.cpu.kernels.sliding import Window
 from tvm_prep.cpu.kernels.task import KernelTask
 from tvm_prep.cpu.layout import View
-from tvm_prep.cpu.tir_sizes import Size, ceil_div, estimate
+from tvm_prep.ops.sizes.size import Size, ceil_div, static
 
 
-def convolve(task: KernelTask, windows: Sequence[Window], groups: int) -> None:
+def convolve(task: KernelTask, windows: Sequence[Window], groups: int) -> list[LoopNest]:
     data, weights = task.inputs
     if groups > 1 and weights.shape[:2] == (groups, 1):
-        depthwise(task, windows)
-        return
+        return depthwise(task, windows)
     if groups == 1 and (size := winograd.tile_size(task, windows)):
-        winograd.convolve(task, windows, size)
-        return
-    kernel, writer = task.start(channels_last(data.rank))
+        return winograd.convolve_in_tiles(task, windows, size)
+    writer = task.writer(channels_last(data.rank))
     writer = writer.rearranged(lambda view: _by_group(view, groups))
     # [out, in, taps] to [group, taps of the batch axis, taps, in, out]
     weights = _split(weights, 0, groups).permute([0, *range(3, data.rank + 1), 2, 1]).insert_axes(1)
-    contract(task, kernel, writer, _by_group(data, groups), weights, [Window(), *windows])
+    return [contract(task, writer, _by_group(data, groups), weights, [Window(), *windows])]
 
 
-def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int) -> None:
+def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int) -> list[LoopNest]:
     """The outputs at each offset within a stride are an ordinary convolution with fewer taps.
 
     `windows` are those of the convolution whose transpose this is.
     """
     data, weights = task.inputs
-    kernel, writer = task.start(channels_last(data.rank))
+    writer = task.writer(channels_last(data.rank))
     writer = writer.rearranged(lambda view: _by_group(view, groups))
     data = _by_group(data, groups)
     # [in, out, taps] to [group, taps of the batch axis, taps, in, out]
@@ -43,6 +42,7 @@ def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int
         _split(weights, 0, groups).permute([0, *range(3, weights.rank + 1), 1, 2]).insert_axes(1)
     )
     classes = map(_phases, windows, data.shape[2:-1], task.shape[2:])
+    nests = []
     for phases in itertools.product(*classes):
         part, taps, source = writer, weights, data
         # Each axis gains a phase axis, which goes in front to be one more group axis.
@@ -51,7 +51,9 @@ def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int
             part = part.with_views([phase.outputs(view, axis).move(axis, 0) for view in part.views])
             taps = phase.taps(taps, axis).move(axis, 0)
             source = source.broadcast((phase.count, *source.shape))
-        contract(task, kernel, part, source, taps, [Window(), *(phase.window for phase in phases)])
+        own = [Window(), *(phase.window for phase in phases)]
+        nests.append(contract(task, part, source, taps, own))
+    return nests
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def _phases(forward: Window, inputs: Size, outputs: Size) -> list[_Phases]:
     common = gcd(stride, dilation)
     found: list[_Phases] = []
     for offset in range(stride):
-        extent = ceil_div(outputs + -offset, stride)
+        extent = ceil_div(outputs - offset, stride)
         if extent == 0:
             continue
         reach = offset + forward.before
@@ -89,7 +91,7 @@ def _phases(forward: Window, inputs: Size, outputs: Size) -> list[_Phases]:
         if taps:
             last = taps[-1]
             window = Window(len(taps), 1, dilation // common, (last * dilation - reach) // stride)
-            overshoot = extent + window.position(-1, window.size - 1) + 1 + -1 * inputs
+            overshoot = extent + window.position(-1, window.size - 1) + 1 - inputs
             bound = forward.size * dilation + 1
             window = replace(
                 window, after=max(overshoot, 0) if isinstance(overshoot, int) else bound
@@ -107,7 +109,7 @@ def _phases(forward: Window, inputs: Size, outputs: Size) -> list[_Phases]:
 
 
 def _split(view: View, axis: int, groups: int) -> View:
-    each = estimate(view.shape[axis]) // groups
+    each = static(view.shape[axis]) // groups
     return view.unfold(axis, 0, (groups, each), (each, 1))
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.cpu.tir_sizes import Size, estimate, product
+from tvm_prep.ops.sizes.size import Size, product, typical
 
 
+@loop_nest
 def fill(kernel: Kernel, writer: Writer, lanes: int) -> None:
     """Write every element of the writer's output."""
     order = writer.output.order
@@ -21,16 +23,19 @@ def leading_view(views: Sequence[View]) -> View:
 
     def weight(view: View) -> tuple[bool, int]:
         read = product(n for n, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
-        return view.storage.array is None, estimate(read)
+        return view.storage.array is None, typical(read)
 
     return max(views, key=weight)
 
 
+def copy_into(target: View, source: View, lanes: int) -> LoopNest:
+    return fill(Writer(target, Fused.copy(source)), lanes)
+
+
 def copy(task: KernelTask, view: View, order: Sequence[int]) -> View:
-    kernel = Kernel("copy", dense_view(view.shape, view.dtype, order))
-    fill(kernel, Writer(kernel.output, Fused.copy(view)), task.machine.lanes)
-    task.launch(kernel)
-    return kernel.output
+    """A dense copy of a view, made ahead of the kernel."""
+    target = dense_view(view.shape, view.dtype, order)
+    return task.ahead("copy", target, copy_into(target, view, task.machine.lanes))
 
 
 def with_innermost(task: KernelTask, view: View, axis: int) -> View:
@@ -40,10 +45,12 @@ def with_innermost(task: KernelTask, view: View, axis: int) -> View:
     return copy(task, view, [*(other for other in view.order if other != axis), axis])
 
 
-def concatenate(task: KernelTask, axis: int) -> None:
-    kernel, writer = task.start(leading_view(task.inputs).order)
+def concatenate(task: KernelTask, axis: int) -> list[LoopNest]:
+    output, nests = task.output(0, leading_view(task.inputs).order), []
     start: Size = 0
     for part in task.inputs:
-        target = writer.output.slice(axis, start, part.shape[axis])
-        fill(kernel, Writer(target, Fused.copy(part)), task.machine.lanes)
+        nests.append(
+            copy_into(output.slice(axis, start, part.shape[axis]), part, task.machine.lanes)
+        )
         start = start + part.shape[axis]
+    return nests

@@ -9,34 +9,47 @@ from tvm_prep.cpu.expressions import Load, call_name, operands, rebuild, walk
 from tvm_prep.cpu.formula import Formula
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import leading_view
-from tvm_prep.cpu.kernels.task import KernelTask
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.task import KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import vectorises
 from tvm_prep.cpu.layout import View
-from tvm_prep.cpu.tir_sizes import Expr, as_expr, estimate
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
 
 
-def gather(task: KernelTask, formula: Formula, operator: str) -> None:
+def gather(task: KernelTask, formula: Formula, operator: str) -> list[LoopNest]:
     rank = len(task.shape)
     alike = [view for view in task.inputs if view.rank == rank]
     order = leading_view(alike).order if alike else list(range(rank))
     order.sort(key=lambda axis: task.shape[axis] != 1)
-    kernel, writer = task.start(order)
-    if not rank:
-        writer.write(kernel, [], 1, _element(kernel, task, formula, operator, [], 1, 0))
+    writer = task.writer(order).rearranged(lambda view: view.permute(order))
+    lanes = task.machine.lanes if rank and _copies_along(formula, order[-1]) else 1
+    return [_gathering(writer, task.inputs, formula, operator, order, lanes)]
+
+
+@loop_nest
+def _gathering(
+    kernel: Kernel,
+    writer: Writer,
+    inputs: Sequence[View],
+    formula: Formula,
+    operator: str,
+    order: list[int],
+    lanes: int,
+) -> None:
+    if not order:
+        writer.write(kernel, [], 1, _element(kernel, inputs, formula, operator, [], 1, 0))
         return
-    writer = writer.rearranged(lambda view: view.permute(order))
-    lanes = task.machine.lanes if _copies_along(formula, order[-1]) else 1
     # An error raised on a worker thread would lose its type.
     work = 0 if any(_lookups(formula.value)) else 4 + writer.fused.cost
     for index, width in kernel.sweep(writer.output.shape, lanes, work):
-        logical = [index[order.index(axis)] for axis in range(rank)]
-        value = _element(kernel, task, formula, operator, logical, width, order[-1])
+        logical = [index[order.index(axis)] for axis in range(len(order))]
+        value = _element(kernel, inputs, formula, operator, logical, width, order[-1])
         writer.write(kernel, index, width, value)
 
 
 def _element(
     kernel: Kernel,
-    task: KernelTask,
+    inputs: Sequence[View],
     formula: Formula,
     operator: str,
     index: Sequence[Expr],
@@ -48,20 +61,20 @@ def _element(
     def leaf(item: Any) -> Expr:
         if not isinstance(item, Load):
             return positions.get(item, item)
-        view = task.inputs[formula.buffer_of(item)]
+        view = inputs[formula.buffer_of(item)]
         at = [rebuild(position, leaf).astype("int64") for position in item.indices]
         along = [i for i, p in enumerate(item.indices) if vector_axis in formula.uses_axes(p)]
         return kernel.load(view, at, lanes, along[0]) if along else kernel.load(view, at)
 
     for load, axis in _lookups(formula.value):
         position = kernel.let(rebuild(load.indices[axis], leaf).astype("int64"))
-        _require_inside(kernel, position, task.inputs[formula.buffer_of(load)], axis, operator)
+        _require_inside(kernel, position, inputs[formula.buffer_of(load)], axis, operator)
     return rebuild(formula.value, leaf)
 
 
 def _require_inside(kernel: Kernel, position: Expr, view: View, axis: int, operator: str) -> None:
     extent = view.shape[axis]
-    size = f", which has {estimate(extent)} entries" if isinstance(extent, int) else ""
+    size = f", which has {extent} entries" if isinstance(extent, int) else ""
     kernel.require(
         tirx.And(position >= 0, position < as_expr(extent)),
         f"An index of {operator} is out of range for axis {axis} of its data{size}",

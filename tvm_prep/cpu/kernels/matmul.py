@@ -1,13 +1,14 @@
 """Matrix multiplication, batched and broadcast."""
 
 from tvm_prep.cpu.kernels.contraction import contract
+from tvm_prep.cpu.kernels.nest import LoopNest
 from tvm_prep.cpu.kernels.sliding import Window
 from tvm_prep.cpu.kernels.task import KernelTask
 
 
-def matmul(task: KernelTask) -> None:
+def matmul(task: KernelTask) -> list[LoopNest]:
     left, right = task.inputs
-    kernel, writer = task.start(range(len(task.shape)))
+    writer = task.writer(range(len(task.shape)))
     # A vector operand has no axis in the output. Give it one of extent 1.
     if right.rank == 1:
         right = right.insert_axes(1)
@@ -25,4 +26,4 @@ def matmul(task: KernelTask) -> None:
     windows = [Window()] * (len(shared) + 1)
     weights = right.permute([*groups, -2, -1]).insert_axes(len(groups), len(windows))
     writer = writer.rearranged(lambda view: view.permute(order))
-    contract(task, kernel, writer, left.permute(order), weights, windows)
+    return [contract(task, writer, left.permute(order), weights, windows)]

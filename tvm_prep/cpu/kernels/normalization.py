@@ -1,17 +1,21 @@
 """Softmax and layer normalisation. All passes over a row run while it is in the cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from tvm import tirx
 
 from tvm_prep.cpu.expressions import select, widen
 from tvm_prep.cpu.kernels.builder import Kernel
-from tvm_prep.cpu.kernels.elementwise import leading_view, with_innermost
+from tvm_prep.cpu.kernels.elementwise import with_innermost
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.reduction import MAXIMUM, SUM, Reducer, reduce_row
-from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
+from tvm_prep.cpu.kernels.task import KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import exp, real
-from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, estimate
+from tvm_prep.cpu.layout import View
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import Size, typical
 
 # The longest row whose exponentials are kept on the stack, instead of computed twice.
 _LONGEST_KEPT_ROW = 1 << 15
@@ -20,14 +24,14 @@ _LONGEST_KEPT_ROW = 1 << 15
 @dataclass(frozen=True)
 class _Row:
     kernel: Kernel
-    source: Fused
+    source: View
     writer: Writer
     index: Sequence[Expr]
     extent: Size
     lanes: int
 
     def read(self, position: Expr, lanes: int) -> Expr:
-        return self.kernel.let(self.source.value(self.kernel, [*self.index, position], lanes))
+        return self.kernel.let(self.kernel.load(self.source, [*self.index, position], lanes))
 
     def reduce(self, reducer: Reducer, item: Callable[[Expr, int], Expr]) -> Expr:
         return reduce_row(self.kernel, reducer, self.extent, self.lanes, item)
@@ -40,14 +44,35 @@ class _Row:
             self.writer.write(self.kernel, [*self.index, position], lanes, item(position, lanes))
 
 
-def softmax(task: KernelTask, axis: int, logarithm: bool) -> None:
-    for row in _rows(task, axis):
+def softmax(task: KernelTask, axis: int, logarithm: bool) -> list[LoopNest]:
+    return [_softmax_rows(*_along(task, axis), task.machine.lanes, logarithm)]
+
+
+def standardise(task: KernelTask, axis: int, epsilon: float) -> list[LoopNest]:
+    """Layer normalisation without its scale and shift, which are its epilogue."""
+    return [_standardised_rows(*_along(task, axis), task.machine.lanes, epsilon)]
+
+
+def _along(task: KernelTask, axis: int) -> tuple[Writer, View]:
+    """The output and the input, each dense along `axis` and with that axis last."""
+    source = with_innermost(task, task.inputs[0], axis)
+    order = [*(other for other in source.order if other != axis), axis]
+    return task.writer(order).rearranged(lambda view: view.permute(order)), source.permute(order)
+
+
+@loop_nest
+def _softmax_rows(
+    kernel: Kernel, writer: Writer, source: View, lanes: int, logarithm: bool
+) -> None:
+    with _each_row(kernel, writer, source, lanes) as row:
         _softmax_row(row, logarithm)
 
 
-def standardise(task: KernelTask, axis: int, epsilon: float) -> None:
-    """Layer normalisation without its scale and shift, which are fused after it."""
-    for row in _rows(task, axis):
+@loop_nest
+def _standardised_rows(
+    kernel: Kernel, writer: Writer, source: View, lanes: int, epsilon: float
+) -> None:
+    with _each_row(kernel, writer, source, lanes) as row:
         _standardise_row(row, epsilon)
 
 
@@ -98,13 +123,8 @@ def _standardise_row(row: _Row, epsilon: float) -> None:
     row.write(lambda at, lanes: (row.read(at, lanes) - mean) * scale)
 
 
-def _rows(task: KernelTask, axis: int) -> Iterator[_Row]:
-    source = task.before or Fused.copy(with_innermost(task, task.inputs[0], axis))
-    order = [*(other for other in leading_view(source.views).order if other != axis), axis]
-    kernel, writer = task.start(order)
-    writer = writer.rearranged(lambda view: view.permute(order))
-    source = replace(source, views=[view.permute(order) for view in source.views])
+@contextmanager
+def _each_row(kernel: Kernel, writer: Writer, source: View, lanes: int) -> Iterator[_Row]:
     *outer, extent = writer.output.shape
-    lanes = task.machine.lanes
-    with kernel.grid(outer, 20 * (estimate(extent) // lanes + 1)) as index:
+    with kernel.grid(outer, 20 * (typical(extent) // lanes + 1)) as index:
         yield _Row(kernel, source, writer, index, extent, lanes)

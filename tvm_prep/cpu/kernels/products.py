@@ -13,15 +13,21 @@ from tvm import tirx
 from tvm_prep.cpu.expressions import cast, lanes_of, select, vector_type, widen
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import with_innermost
+from tvm_prep.cpu.kernels.nest import loop_nest
 from tvm_prep.cpu.kernels.task import KernelTask
 from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.target import Machine
-from tvm_prep.cpu.tir_sizes import Expr, as_expr, ceil_div, estimate
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import ceil_div
 
 
 @dataclass(frozen=True)
 class Product:
-    """`add(kernel, total, weights, data)` takes a word for each lane, and a single one."""
+    """One step of a sum of products, in one number format.
+
+    `add(kernel, total, weights, data)` returns the new total. `weights` has a 32-bit word for each
+    lane of it, and `data` is one word that all the lanes share.
+    """
 
     add: Callable[[Kernel, Expr, Expr, Expr], Expr]
     total: str = "float32"
@@ -122,15 +128,21 @@ def packed_weights(product: Product, weights: np.ndarray) -> View:
     return View.constant(np.ascontiguousarray(filled).view(np.int32)).move(-1, -2)
 
 
-def packed_data(task: KernelTask, product: Product, data: View) -> View:
-    """`[..., k]` as words along `k`."""
+def packed_data(task: KernelTask, product: Product, data: View, depth: int) -> View:
+    """`[..., depth]` as words along the last axis. The depth is the weights', which is a number."""
     data = with_innermost(task, data, data.rank - 1)
-    group, element = product.group, str(product.element)
-    outer, depth = data.shape[:-1], estimate(data.shape[-1])
-    whole, left = divmod(depth, group)
-    kernel = Kernel(
-        "narrow", dense_view([*outer, ceil_div(depth, group)], "int32", range(data.rank))
+    packed = dense_view([*data.shape[:-1], ceil_div(depth, product.group)], "int32")
+    return task.ahead(
+        "narrow", packed, _narrowing(packed, data, depth, product, task.machine.lanes)
     )
+
+
+@loop_nest
+def _narrowing(
+    kernel: Kernel, packed: View, data: View, depth: int, product: Product, lanes: int
+) -> None:
+    group, element, outer = product.group, str(product.element), data.shape[:-1]
+    whole, left = divmod(depth, group)
 
     def narrowed(index: list[Expr], lanes: int) -> Expr:
         value = kernel.let(kernel.load(data, index, lanes))
@@ -143,11 +155,9 @@ def packed_data(task: KernelTask, product: Product, data: View) -> View:
             select(tirx.isnan(value), tirx.const(0x7FC00000, "uint32"), nearest) >> shift, element
         )
 
-    for (*index, word), lanes in (
-        kernel.sweep([*outer, whole], task.machine.lanes, 4) if whole else ()
-    ):
-        words = _as("int32", narrowed([*index, word * group], lanes * group))
-        kernel.store(kernel.output, [*index, word], words, lanes)
+    for (*index, word), width in kernel.sweep([*outer, whole], lanes, 4) if whole else ():
+        words = _as("int32", narrowed([*index, word * group], width * group))
+        kernel.store(packed, [*index, word], words, width)
     if left:
         with kernel.grid(outer) as index:
             parts = (
@@ -155,6 +165,4 @@ def packed_data(task: KernelTask, product: Product, data: View) -> View:
                 for i in range(left)
             )
             word = sum(part << (32 // group * i) for i, part in enumerate(parts))
-            kernel.store(kernel.output, [*index, whole], word)
-    task.launch(kernel)
-    return kernel.output
+            kernel.store(packed, [*index, whole], word)

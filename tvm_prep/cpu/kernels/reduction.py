@@ -9,10 +9,12 @@ from tvm import tirx
 from tvm_prep.cpu.expressions import lanes_of
 from tvm_prep.cpu.kernels.builder import Kernel, Registers
 from tvm_prep.cpu.kernels.elementwise import leading_view
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import maximum, minimum
 from tvm_prep.cpu.layout import merge_axes
-from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, ceil_div, estimate, product
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import Size, ceil_div, product, static, typical
 
 # Long sums are added in blocks, which keeps their rounding error from growing with the length.
 _BLOCK = 256
@@ -21,22 +23,23 @@ _ACCUMULATORS = 4
 
 @dataclass(frozen=True)
 class Reducer:
+    name: str
     identity: float
     combine: Callable[[Expr, Expr], Expr]
 
 
-SUM = Reducer(0, lambda total, value: value + total)
-PRODUCT = Reducer(1, lambda total, value: value * total)
-MAXIMUM = Reducer(-math.inf, maximum)
-MINIMUM = Reducer(math.inf, minimum)
+SUM = Reducer("sum", 0, lambda total, value: value + total)
+PRODUCT = Reducer("product", 1, lambda total, value: value * total)
+MAXIMUM = Reducer("maximum", -math.inf, maximum)
+MINIMUM = Reducer("minimum", math.inf, minimum)
 
 
-def reduce(task: KernelTask, reducer: Reducer, axes: Sequence[int]) -> None:
+def reduce(task: KernelTask, reducer: Reducer, axes: Sequence[int]) -> list[LoopNest]:
     """The output keeps the reduced axes, at extent 1."""
-    source = task.before or Fused.copy(task.inputs[0])
+    source = task.prologue or Fused.copy(task.inputs[0])
     leader = leading_view(source.views)
     order = leader.order
-    kernel, writer = task.start(order)
+    writer = task.writer(order)
     kept = [axis for axis in order if axis not in axes]
     reduced = [axis for axis in order if axis in axes]
     # [kept, reduced], each with as few axes as possible
@@ -47,10 +50,9 @@ def reduce(task: KernelTask, reducer: Reducer, axes: Sequence[int]) -> None:
     writer, views = writer.with_views(merged[: len(writer.views)]), merged[len(writer.views) :]
     columns = writer.output.shape[-1]
     if order[-1] in axes or not isinstance(columns, int) or columns == 1:
-        _along_rows(kernel, writer, replace(source, views=views), reducer, task.machine.lanes)
-    else:
-        views = [view.move(writer.output.rank - 1, -1) for view in views]
-        _down_columns(kernel, writer, replace(source, views=views), reducer, task.machine.lanes)
+        return [_along_rows(writer, replace(source, views=views), reducer, task.machine.lanes)]
+    views = [view.move(writer.output.rank - 1, -1) for view in views]
+    return [_down_columns(writer, replace(source, views=views), reducer, task.machine.lanes)]
 
 
 def reduce_row(
@@ -59,33 +61,34 @@ def reduce_row(
     """Reduce `item(position, lanes)` to a scalar. Each position is visited once."""
     lanes = min(lanes, 1 << (extent.bit_length() - 1)) if isinstance(extent, int) else lanes
     whole = extent // lanes
-    count = _ACCUMULATORS if estimate(whole) >= 2 * _ACCUMULATORS else 1
+    count = _ACCUMULATORS if typical(whole) >= 2 * _ACCUMULATORS else 1
     totals = kernel.registers(count, lanes, reducer.identity)
     for step, sums in _blocked(kernel, reducer, whole // count, totals, count, lanes):
         for i in range(count):
             sums[i] = reducer.combine(sums[i], kernel.let(item((step * count + i) * lanes, lanes)))
     done = whole // count * count
     if whole != done:
-        with kernel.loop(whole + -1 * done, done) as vector:
+        with kernel.loop(whole - done, done) as vector:
             totals[0] = reducer.combine(totals[0], kernel.let(item(vector * lanes, lanes)))
     value = totals[0]
     for i in range(1, count):
         value = kernel.let(reducer.combine(value, totals[i]))
-    value = _across_lanes(kernel, reducer, value)
+    value = across_lanes(kernel, reducer, value)
     if whole * lanes == extent:
         return value
     total = kernel.registers(1, 1, reducer.identity)
     total[0] = value
-    with kernel.loop(extent + -lanes * whole, whole * lanes) as position:
+    with kernel.loop(extent - lanes * whole, whole * lanes) as position:
         total[0] = reducer.combine(total[0], kernel.let(item(position, 1)))
     return kernel.let(total[0])
 
 
+@loop_nest
 def _along_rows(
     kernel: Kernel, writer: Writer, source: Fused, reducer: Reducer, lanes: int
 ) -> None:
     *rows, extent = reduced = source.views[0].shape[writer.output.rank :]
-    work = max(1, estimate(product(reduced)) // lanes) * (1 + source.cost)
+    work = max(1, typical(product(reduced)) // lanes) * (1 + source.cost)
     with kernel.grid(writer.output.shape, work) as index:
         total = kernel.registers(1, 1, reducer.identity)
         with kernel.grid(rows) as row:
@@ -100,16 +103,17 @@ def _along_rows(
         writer.write(kernel, index, 1, total[0])
 
 
+@loop_nest
 def _down_columns(
     kernel: Kernel, writer: Writer, source: Fused, reducer: Reducer, lanes: int
 ) -> None:
     *outer, _ = writer.output.shape
     *rows, extent, _ = source.views[0].shape[len(outer) :]
-    columns = estimate(writer.output.shape[-1])
+    columns = static(writer.output.shape[-1])
     lanes = min(lanes, 1 << (columns.bit_length() - 1))
     vectors = math.ceil(columns / lanes)
     count = math.ceil(vectors / math.ceil(vectors / _ACCUMULATORS))
-    work = estimate(product([*rows, extent])) * count * (1 + source.cost)
+    work = typical(product([*rows, extent])) * count * (1 + source.cost)
     with kernel.grid([*outer, math.ceil(vectors / count)], work) as (*index, tile):
         starts = [
             kernel.let(tirx.min((tile * count + i) * lanes, as_expr(columns - lanes)))
@@ -148,7 +152,7 @@ def _blocked(
             totals[i] = reducer.combine(totals[i], sums[i])
 
 
-def _across_lanes(kernel: Kernel, reducer: Reducer, vector: Expr) -> Expr:
+def across_lanes(kernel: Kernel, reducer: Reducer, vector: Expr) -> Expr:
     vector = kernel.let(vector)
     while (half := lanes_of(vector) // 2) > 0:
         low, high = (tirx.Shuffle([vector], list(range(at, at + half))) for at in (0, half))

@@ -7,15 +7,21 @@ from tvm import tirx
 
 from tvm_prep.cpu.expressions import select
 from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.channelwise import channels_last
+from tvm_prep.cpu.kernels.composite import composite
+from tvm_prep.cpu.kernels.elementwise import with_innermost
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.task import KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import maximum, minimum, real
-from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr
+from tvm_prep.cpu.layout import View
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import Size, static
 
-_CHANNELS_AT_ONCE = 64
+_WORK_PER_CELL = 200
 
 
 @dataclass(frozen=True)
-class Sampling:
+class _Sampling:
     bins: tuple[int, int]
     samples: int  # along each side of a bin; 0 for about one a pixel
     scale: float
@@ -23,16 +29,36 @@ class Sampling:
     largest: bool
 
 
-def roi_align(image: View, boxes: View, images: View, sampling: Sampling) -> Kernel:
-    """`[box, row, column, channel]`"""
-    batch, *space, channels = image.shape
-    count = boxes.shape[0]
-    kernel = Kernel("roi_align", dense_view([count, *sampling.bins, channels], "float32", range(4)))
-    with kernel.loop(count) as box:
+@composite(takes_epilogue=True)
+def roi_align(
+    task: KernelTask, samples: int, scale: float, centred: bool, largest: bool
+) -> list[LoopNest]:
+    """From an image, boxes and their batch indices to `[box, channel, row, column]`."""
+    order, (image, boxes, images) = channels_last(4), task.inputs
+    rows, columns = map(static, task.shape[2:])
+    sampling = _Sampling((rows, columns), samples, scale, centred, largest)
+    writer = task.writer(order).rearranged(lambda view: view.permute(order))
+    image = with_innermost(task, image, 1).permute(order)
+    lanes = 1 if task.machine.lanes == 1 else task.machine.lanes * task.machine.registers // 2
+    return [_pool_boxes(writer, image, boxes, images, sampling, lanes)]
+
+
+@loop_nest
+def _pool_boxes(
+    kernel: Kernel,
+    writer: Writer,
+    image: View,
+    boxes: View,
+    images: View,
+    sampling: _Sampling,
+    widest: int,
+) -> None:
+    batch, *space, _ = image.shape
+    with kernel.loop(boxes.shape[0]) as box:
         number = kernel.let(kernel.load(images, [box]))
         inside = tirx.And(number >= 0, number < as_expr(batch))
         kernel.require(inside, "A batch index of RoiAlign lies outside its data")
-    sweep = kernel.sweep(kernel.output.shape, _CHANNELS_AT_ONCE, 200)
+    sweep = kernel.sweep(writer.output.shape, widest, _WORK_PER_CELL)
     for (box, *cell, channel), lanes in sweep:
         number = kernel.let(kernel.load(images, [box]))
         rows, columns = (_axis(kernel, boxes, box, i, cell[i], sampling) for i in range(2))
@@ -48,10 +74,7 @@ def roi_align(image: View, boxes: View, images: View, sampling: Sampling) -> Ker
                         total[0] = maximum(total[0], term) if sampling.largest else term + total[0]
         samples = kernel.let(rows.count * columns.count)
         result = total[0] if sampling.largest else total[0] / samples.astype("float32")
-        kernel.store(
-            kernel.output, [box, *cell, channel], select(samples > 0, result, real(0)), lanes
-        )
-    return kernel
+        writer.write(kernel, [box, *cell, channel], lanes, select(samples > 0, result, real(0)))
 
 
 @dataclass(frozen=True)
@@ -65,7 +88,9 @@ class _Samples:
         return self.start + middle * self.length / self.count.astype("float32")
 
 
-def _axis(kernel: Kernel, boxes: View, box: Expr, axis: int, cell: Expr, how: Sampling) -> _Samples:
+def _axis(
+    kernel: Kernel, boxes: View, box: Expr, axis: int, cell: Expr, how: _Sampling
+) -> _Samples:
     shift = real(0.5 * how.centred)
     start, end = (
         kernel.let(kernel.let(kernel.load(boxes, [box, i - axis]) * real(how.scale)) - shift)

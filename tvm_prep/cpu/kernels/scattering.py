@@ -1,14 +1,16 @@
 """ScatterElements and ScatterND. TVM's own loops write wherever an index points."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tvm import tirx
 
 from tvm_prep.cpu.kernels.builder import Kernel
-from tvm_prep.cpu.kernels.elementwise import fill
-from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
+from tvm_prep.cpu.kernels.elementwise import copy_into
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.task import KernelTask
 from tvm_prep.cpu.layout import View
-from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, estimate
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import Size, static
 
 COMBINATIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "update": lambda _, new: new,
@@ -19,16 +21,24 @@ COMBINATIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-def scatter_elements(task: KernelTask, mode: str, axis: int) -> None:
-    _, indices, updates = task.inputs
+def scatter_elements(task: KernelTask, mode: str, axis: int) -> list[LoopNest]:
+    data, indices, updates = task.inputs
     # Updates that share a place differ only along `axis`, so any order of the loops keeps theirs.
+    order, lanes = updates.order, task.machine.lanes
+    output = task.output(0, order)
+    shared = order[-1] != axis and indices.strides[order[-1]] == 0 and mode == "update"
+    scatter = _elements(output, indices, updates, mode, axis, lanes if shared else 1)
+    return [copy_into(output, data, lanes), scatter]
+
+
+@loop_nest
+def _elements(
+    kernel: Kernel, output: View, indices: View, updates: View, mode: str, axis: int, lanes: int
+) -> None:
     order = updates.order
-    kernel, output = _copy_of_data(task, order)
     for other in set(order) - {axis}:
         fits = as_expr(indices.shape[other]) <= as_expr(output.shape[other])
         kernel.require(fits, "The indices of ScatterElements have a larger shape than its data")
-    shared = order[-1] != axis and indices.strides[order[-1]] == 0 and mode == "update"
-    lanes = task.machine.lanes if shared else 1
     for looped, width in kernel.sweep([updates.shape[other] for other in order], lanes):
         index = [looped[order.index(other)] for other in range(len(order))]
         place = list(index)
@@ -39,24 +49,22 @@ def scatter_elements(task: KernelTask, mode: str, axis: int) -> None:
         kernel.store(output, place, value, width, order[-1])
 
 
-def scatter_rows(task: KernelTask, mode: str) -> None:
-    _, indices, updates = task.inputs
-    kernel, output = _copy_of_data(task, range(len(task.shape)))
+def scatter_rows(task: KernelTask, mode: str) -> list[LoopNest]:
+    (data, indices, updates), output = task.inputs, task.output()
+    return [copy_into(output, data, task.machine.lanes), _rows(output, indices, updates, mode)]
+
+
+@loop_nest
+def _rows(kernel: Kernel, output: View, indices: View, updates: View, mode: str) -> None:
     *rows, depth = indices.shape
     with kernel.grid(rows) as row:
         place = [
             _position(kernel, kernel.load(indices, [*row, axis]), output.shape[axis], wraps=False)
-            for axis in range(estimate(depth))
+            for axis in range(static(depth))
         ]
         with kernel.grid(output.shape[len(place) :]) as rest:
             old, new = kernel.load(output, place + rest), kernel.load(updates, row + rest)
             kernel.store(output, place + rest, COMBINATIONS[mode](old, new))
-
-
-def _copy_of_data(task: KernelTask, order: Sequence[int]) -> tuple[Kernel, View]:
-    kernel, writer = task.start(order)
-    fill(kernel, Writer(writer.output, Fused.copy(task.inputs[0])), task.machine.lanes)
-    return kernel, writer.output
 
 
 def _position(kernel: Kernel, index: Expr, extent: Size, wraps: bool = True) -> Expr:

@@ -14,7 +14,8 @@ from tvm_prep.cpu.kernels.builder import Kernel, overlapped
 from tvm_prep.cpu.kernels.elementwise import fill
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, ceil_div
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import Size, ceil_div
 
 # Each tile at a border has code of its own. Beyond this many, a padded copy is the better deal.
 _MOST_BORDER_TILES = 4
@@ -120,26 +121,27 @@ class Tiling:
 def fit_tiling(task: KernelTask, data: View, tiling: Tiling, padding: float) -> tuple[View, Tiling]:
     """Pad the tiled axis of `data`, its last but one, if the tiles cannot skip the padding."""
     window, limit = tiling.windows[-1], tiling.inputs[-1]
-    static = isinstance(limit, int) and isinstance(tiling.extent, int)
-    if not window.is_padded or (static and len(tiling.borders()) <= _MOST_BORDER_TILES):
+    fixed = isinstance(limit, int) and isinstance(tiling.extent, int)
+    if not window.is_padded or (fixed and len(tiling.borders()) <= _MOST_BORDER_TILES):
         return data, tiling
     axis, before = data.rank - 2, max(window.before, 0)
     shape = (*data.shape[:axis], limit + (before + window.after), data.shape[-1])
-    kernel = Kernel("pad", dense_view(shape, data.dtype, range(data.rank)))
-    constant = Fused([], lambda *_: tirx.const(padding, data.dtype))
-    for start, extent, source in (
+    padded = dense_view(shape, data.dtype)
+    constant = Fused([], lambda *_: tirx.const(padding, data.dtype), [f"fill {padding}"])
+    parts = (
         (0, before, constant),
         (before, limit, Fused.copy(data)),
         (limit + before, window.after, constant),
-    ):
-        if extent != 0:
-            fill(
-                kernel, Writer(kernel.output.slice(axis, start, extent), source), task.machine.lanes
-            )
-    task.launch(kernel)
+    )
+    nests = [
+        fill(Writer(padded.slice(axis, start, extent), source), task.machine.lanes)
+        for start, extent, source in parts
+        if extent != 0
+    ]
+    task.ahead("pad", padded, *nests)
     unpadded = replace(window, before=window.before - before, after=0)
     windows, inputs = [*tiling.windows[:-1], unpadded], [*tiling.inputs[:-1], shape[axis]]
-    return kernel.output, replace(tiling, windows=windows, inputs=inputs)
+    return padded, replace(tiling, windows=windows, inputs=inputs)
 
 
 def _inside(position: int, step: int, limit: int, count: int) -> range:

@@ -1,12 +1,14 @@
-"""What a kernel generator is handed: its inputs, the machine, and the work fused into it."""
+"""What a kernel's planner is handed: its inputs, the machine, and the work fused into it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tvm_prep.cpu.kernels.builder import Kernel
-from tvm_prep.cpu.layout import Shape, View, dense_view, merge_axes
+from tvm_prep.cpu.kernels.nest import KernelCall, LoopNest
+from tvm_prep.cpu.layout import Storage, View, dense_view, merge_axes
 from tvm_prep.cpu.target import Machine
 from tvm_prep.cpu.tir_sizes import Expr
+from tvm_prep.ops.sizes.size import Shape
 
 Compute = Callable[[Kernel, list[Expr]], Expr]
 
@@ -20,7 +22,8 @@ class Fused:
 
     views: Sequence[View]
     compute: Compute
-    cost: int = 1  # operators in the chain
+    operators: Sequence[str] = ()
+    cost: int = 1  # vector operations for each element
 
     @classmethod
     def copy(cls, view: View) -> "Fused":
@@ -33,7 +36,7 @@ class Fused:
 
 @dataclass(frozen=True)
 class Writer:
-    """Passes a kernel's result through the operators fused after it, and stores it."""
+    """Passes a kernel's result through its epilogue, and stores it."""
 
     output: View
     fused: Fused
@@ -57,26 +60,62 @@ class Writer:
         kernel.store(self.output, index, value, lanes)
 
 
+# Passes a kernel's own result on as it is.
+NO_EPILOGUE = Fused([], lambda _, values: values[0], cost=0)
+
+
 @dataclass
 class KernelTask:
-    """One kernel to generate. A generator calls `start` once, and may `launch` helpers first."""
+    """One kernel to plan. Its planner lays out each output, and returns the kernel's loop nests."""
 
     name: str
     machine: Machine
-    launch: Callable[[Kernel], None]
-    inputs: list[View]
-    before: Fused | None  # replaces the inputs where operators were fused ahead of the kernel
-    after: Fused
-    shape: Shape
-    dtype: str
-    kernel: Kernel | None = None
-    shares_weights: bool = False  # with other layers, so that each packed form is one more copy
+    results: Sequence[tuple[Shape, str]]
+    """The shape and the dtype of each output."""
+    inputs: list[View] = field(default_factory=list)
+    prologue: Fused | None = None
+    """It replaces the inputs where operators were fused ahead of the kernel."""
+    epilogue: Fused = NO_EPILOGUE
+    shares_weights: bool = False
+    """With other layers, so that each packed form is one more copy."""
+    winograd: bool = False
 
-    def start(self, order: Sequence[int]) -> tuple[Kernel, Writer]:
-        """Begin the kernel, with its output's axes in memory in `order`."""
-        self.kernel = Kernel(self.name, dense_view(self.shape, self.dtype, order))
-        views = [_laid_out(view, order) for view in self.after.views]
-        return self.kernel, Writer(self.kernel.output, replace(self.after, views=views))
+    outputs: dict[int, View] = field(default_factory=dict)
+    workspaces: list[Storage] = field(default_factory=list)
+    helpers: list[KernelCall] = field(default_factory=list)
+
+    @property
+    def shape(self) -> Shape:
+        return self.results[0][0]
+
+    def output(self, index: int = 0, order: Sequence[int] | None = None) -> View:
+        """Lay out an output with its axes in memory in `order`, by default row-major."""
+        self.outputs[index] = dense_view(*self.results[index], order)
+        return self.outputs[index]
+
+    def writer(self, order: Sequence[int]) -> Writer:
+        """Lay out the only output, which is then written through the epilogue."""
+        views = [_laid_out(view, order) for view in self.epilogue.views]
+        return Writer(self.output(0, order), replace(self.epilogue, views=views))
+
+    def workspace(self, view: View) -> View:
+        """Give the kernel the new storage of a view as memory of its own."""
+        self.workspaces.append(view.storage)
+        return view
+
+    def ahead(self, name: str, output: View, *nests: LoopNest) -> View:
+        """Plan a helper kernel that fills the new storage of `output` first."""
+        self.helpers.append(KernelCall(name, nests, [output.storage]))
+        return output
+
+    def calls(self, nests: Sequence[LoopNest]) -> list[KernelCall]:
+        """The helpers, then the kernel itself."""
+        outputs = [self.outputs[index].storage for index in range(len(self.results))]
+        own = KernelCall(self.name, nests, outputs, self.workspaces, winograd=self.winograd)
+        return [*self.helpers, own]
+
+
+Planner = Callable[[KernelTask], Sequence[LoopNest]]
 
 
 def _laid_out(view: View, order: Sequence[int]) -> View:

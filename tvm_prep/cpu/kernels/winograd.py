@@ -7,21 +7,24 @@ which is one matrix product for each point, and transformed back into a tile of 
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
 
 from tvm_prep.cpu.expressions import select
 from tvm_prep.cpu.kernels.builder import Kernel, overlapped
+from tvm_prep.cpu.kernels.channelwise import channels_last
 from tvm_prep.cpu.kernels.contraction import contract
 from tvm_prep.cpu.kernels.elementwise import with_innermost
-from tvm_prep.cpu.kernels.pooling import channels_last
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest, repeated
 from tvm_prep.cpu.kernels.products import is_whole
 from tvm_prep.cpu.kernels.sliding import Window
-from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
+from tvm_prep.cpu.kernels.task import NO_EPILOGUE, KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import real
 from tvm_prep.cpu.layout import Storage, View
-from tvm_prep.cpu.tir_sizes import Expr, Size, as_expr, ceil_div, estimate, product, size_of
+from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
+from tvm_prep.ops.sizes.size import Size, ceil_div, product, static, typical
 
 # The polynomials are evaluated at 0, at these points and their negatives, and at infinity.
 # Points near 1 lose less precision than the textbook's 1 and 2.
@@ -43,7 +46,7 @@ def tile_size(task: KernelTask, windows: Sequence[Window]) -> int | None:
         return None
     if min(weights.shape[:2]) < lanes or is_whole(weights) or not np.isfinite(weights).all():
         return None
-    batch, width, *space = map(estimate, task.shape)
+    batch, width, *space = map(typical, task.shape)
     depth = weights.shape[1]
 
     def cycles(size: int | None) -> float:
@@ -61,45 +64,42 @@ def tile_size(task: KernelTask, windows: Sequence[Window]) -> int | None:
     return min((None, 4) if task.shares_weights else (None, *_POINTS), key=cycles)
 
 
-def convolve(task: KernelTask, windows: Sequence[Window], size: int) -> None:
+def convolve_in_tiles(task: KernelTask, windows: Sequence[Window], size: int) -> list[LoopNest]:
     order, lanes = channels_last(4), task.machine.lanes
     data = with_innermost(task, task.inputs[0], 1).permute(order)
     batch, width, *space = task.shape
     tiles = (batch, *(ceil_div(extent, size) for extent in space))
-    forward, filters, backward = _matrices(size)
+    _, filters, _ = _matrices(size)
     taps = np.asarray(task.inputs[1].numpy()).transpose(2, 3, 1, 0)
     weights = np.kron(filters, filters).astype(np.float32) @ taps.reshape(9, -1)
     weights = weights.reshape(-1, 1, 1, 1, *taps.shape[2:])
-
-    images = _images_at_once(tiles, 4 * len(weights) * estimate(data.shape[-1] + width))
+    images = _images_at_once(tiles, 4 * len(weights) * sum(taps.shape[2:]))
     spread, mixed = (
         _planes(len(weights), (images, *tiles[1:], depth)) for depth in (data.shape[-1], width)
     )
-    kernel, writer = task.start(order)
-    writer = writer.rearranged(lambda view: view.permute(order))
-
-    def transform_and_mix(spreading: Kernel, mixing: Kernel, source: View) -> None:
-        _transform_input(spreading, source, spread, windows, forward, lanes)
-        plain = Writer(mixed, Fused([], lambda _, values: values[0], 0))
-        contract(task, mixing, plain, spread, View.constant(weights), [Window()] * 3)
-
+    writer = task.writer(order).rearranged(lambda view: view.permute(order))
+    mixing = contract(
+        task, Writer(mixed, NO_EPILOGUE), spread, View.constant(weights), [Window()] * 3
+    )
+    task.winograd = True
     if images == batch:
-        steps = Kernel("winograd_in", spread), Kernel("winograd", mixed)
-        transform_and_mix(*steps, data)
-        kernel.name = "winograd_out"
-        _transform_output(kernel, writer, mixed, backward, lanes)
-    else:
-        # These only reserve the memory that each part of the batch goes through.
-        steps = Kernel("workspace", spread), Kernel("workspace", mixed)
-        kernel.name, parts = "winograd_in_parts", estimate(batch) // estimate(images)
-        with kernel.loop(parts) as part:
-            first = size_of(part) * images
-            transform_and_mix(kernel, kernel, data.slice(0, first, images))
-            writer = writer.rearranged(lambda view: view.slice(0, first, images))
-            _transform_output(kernel, writer, mixed, backward, lanes)
-        kernel.macs *= parts
-    for step in steps:
-        task.launch(step)
+        task.ahead("winograd_in", spread, _transform_input(data, spread, windows, size, lanes))
+        task.ahead("winograd", mixed, mixing)
+        task.name = "winograd_out"
+        return [_transform_output(writer, mixed, size, lanes)]
+
+    part, parts = tirx.Var("part", "int64"), static(batch) // static(images)
+
+    def in_part(view: View) -> View:
+        return view.slice(0, size_of(part) * images, images)
+
+    body = [
+        _transform_input(in_part(data), task.workspace(spread), windows, size, lanes),
+        mixing,
+        _transform_output(writer.rearranged(in_part), task.workspace(mixed), size, lanes),
+    ]
+    task.name = "winograd_in_parts"
+    return [replace(repeated(part, parts, body), macs=mixing.macs * parts)]
 
 
 def _images_at_once(tiles: tuple[Size, ...], tile_bytes: int) -> Size:
@@ -120,15 +120,17 @@ def _planes(count: int, shape: tuple[Size, ...]) -> View:
     return view
 
 
+@loop_nest
 def _transform_input(
     kernel: Kernel,
     data: View,
     spread: View,
     windows: Sequence[Window],
-    matrix: np.ndarray,
+    size: int,
     lanes: int,
 ) -> None:
-    side, channels = len(matrix), estimate(data.shape[-1])
+    matrix, _, _ = _matrices(size)
+    side, channels = len(matrix), static(data.shape[-1])
     vectors = math.ceil(channels / lanes)
     with kernel.grid(spread.shape[1:4], 6 * side * side * vectors) as (image, *tile):
         top, left = (at * (side - 2) - w.before for at, w in zip(tile, windows, strict=True))
@@ -159,10 +161,10 @@ def _clamped(kernel: Kernel, position: Expr, extent: Size) -> tuple[Expr, Expr]:
     return safe, tirx.EQ(safe, position)
 
 
-def _transform_output(
-    kernel: Kernel, writer: Writer, mixed: View, matrix: np.ndarray, lanes: int
-) -> None:
-    (size, side), channels = matrix.shape, estimate(mixed.shape[-1])
+@loop_nest
+def _transform_output(kernel: Kernel, writer: Writer, mixed: View, size: int, lanes: int) -> None:
+    _, _, matrix = _matrices(size)
+    side, channels = size + 2, static(mixed.shape[-1])
     vectors = math.ceil(channels / lanes)
     work = (4 * side * side + size * size * writer.fused.cost) * vectors
     with kernel.grid(mixed.shape[1:4], work) as (image, *tile):

@@ -1,6 +1,7 @@
 """Group the nodes of a graph into kernels."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tvm_prep.cpu.passes.graph import Alias, Anchor, Elementwise, Graph, Node, Opaque, Tensor
@@ -11,12 +12,20 @@ _LONGEST_CHAIN = 32
 
 @dataclass(eq=False)
 class FusedGroup:
-    """Elementwise nodes around at most one anchor. Only `output` is read by other nodes."""
+    """Elementwise nodes around at most one anchor. Only `outputs` are read by other nodes."""
 
     output: Tensor
-    before: list[Elementwise] = field(default_factory=list)
+    prologue: list[Elementwise] = field(default_factory=list)
     anchor: Anchor | None = None
-    after: list[Elementwise] = field(default_factory=list)
+    epilogue: list[Elementwise] = field(default_factory=list)
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.output, *(self.anchor.more_outputs if self.anchor else ())]
+
+    @property
+    def nodes(self) -> list[Anchor | Elementwise]:
+        return [*self.prologue, *([self.anchor] if self.anchor else []), *self.epilogue]
 
 
 def fuse(graph: Graph) -> list[FusedGroup | Alias | Opaque]:
@@ -26,8 +35,10 @@ def fuse(graph: Graph) -> list[FusedGroup | Alias | Opaque]:
     group_of: dict[Node, FusedGroup] = {}
     steps: list[FusedGroup | Alias | Opaque] = []
     for node in reversed(graph.nodes):
-        if not isinstance(node, Opaque) and node.output not in results and not readers[node.output]:
-            continue
+        if not isinstance(node, Opaque):
+            made = [node.output, *(node.more_outputs if isinstance(node, Anchor) else ())]
+            if not any(tensor in results or readers[tensor] for tensor in made):
+                continue
         for tensor in node.inputs:
             readers[tensor].append(node)
         if isinstance(node, Alias | Opaque):
@@ -41,31 +52,31 @@ def fuse(graph: Graph) -> list[FusedGroup | Alias | Opaque]:
             if isinstance(node, Anchor):
                 group.anchor = node
             else:
-                group.after.append(node)
+                group.epilogue.append(node)
         group_of[node] = group
     return steps[::-1]
 
 
 def _join(group: FusedGroup, node: Anchor | Elementwise, readers: list[Node]) -> bool:
     """Add a node to the group of all its readers, if it can be computed there."""
-    vectorises = all(member.vectorises for member in group.after)
-    if all(reader in group.after for reader in readers):
+    vectorises = all(member.vectorises for member in group.epilogue)
+    if all(reader in group.epilogue for reader in readers):
         if isinstance(node, Anchor):
-            if group.anchor is not None or not node.fuses_after or not vectorises:
+            if group.anchor is not None or not node.takes_epilogue or not vectorises:
                 return False
             group.anchor = node
             return True
-        if node.vectorises != vectorises or len(group.after) >= _LONGEST_CHAIN:
+        if node.vectorises != vectorises or len(group.epilogue) >= _LONGEST_CHAIN:
             return False
-        group.after.insert(0, node)
+        group.epilogue.insert(0, node)
         return True
-    if isinstance(node, Anchor) or group.anchor is None or not group.anchor.fuses_before:
+    if isinstance(node, Anchor) or group.anchor is None or not group.anchor.takes_prologue:
         return False
-    if any(reader in group.after for reader in readers):
+    if any(reader in group.epilogue for reader in readers):
         return False
-    if not node.vectorises or not node.inputs or len(group.before) >= _LONGEST_CHAIN:
+    if not node.vectorises or not node.inputs or len(group.prologue) >= _LONGEST_CHAIN:
         return False
-    group.before.insert(0, node)
+    group.prologue.insert(0, node)
     return True
 
 
@@ -78,3 +89,28 @@ def feeding_steps(graph: Graph) -> set[Tensor]:
         if isinstance(node, Alias | Elementwise) and node.output in exact:
             exact.update(node.inputs)
     return exact
+
+
+def groups_text(graph: Graph, steps: Sequence[FusedGroup | Alias | Opaque]) -> str:
+    """One line for each step, with tensors under the names of their Relax variables."""
+    unnamed: dict[Tensor, str] = {}
+
+    def named(tensor: Tensor) -> str:
+        given = graph.external.get(tensor)
+        own = graph.names[tensor] or ([] if given is None else [given.name])
+        kind = "t" if tensor.array is None else "weight"
+        name = own[-1] if own else unnamed.setdefault(tensor, f"{kind}{len(unnamed)}")
+        return f"{name}{list(tensor.shape)}"
+
+    lines = []
+    for step in steps:
+        if isinstance(step, Opaque):
+            lines.append(f"{step.binding.var.name} stays in Relax: {step.reason}")
+        elif isinstance(step, Alias):
+            lines.append(f"{named(step.output)} = view({named(step.inputs[0])})")
+        else:
+            inner = {node.output for node in step.nodes}
+            read = dict.fromkeys(t for node in step.nodes for t in node.inputs if t not in inner)
+            outputs, inputs = (", ".join(map(named, side)) for side in (step.outputs, read))
+            lines.append(f"{outputs} = {'+'.join(node.name for node in step.nodes)}({inputs})")
+    return "\n".join(lines)

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tvm_prep.cpu.kernels.task import Compute, KernelTask
-from tvm_prep.cpu.layout import Shape, View
+from tvm_prep.cpu.kernels.task import Compute, Planner
+from tvm_prep.cpu.layout import View
+from tvm_prep.ops.sizes.size import Shape
 
 
 @dataclass(eq=False)
@@ -16,6 +17,11 @@ class Tensor:
     shape: Shape
     dtype: str
     array: np.ndarray | None = None  # the value, where it is a constant
+    origin: "Tensor | None" = None  # the constant of the module that this one was made from
+
+    def derived(self, array: np.ndarray) -> "Tensor":
+        """A constant that was computed from this one."""
+        return Tensor(array.shape, str(array.dtype), array, self.origin or self)
 
     @classmethod
     def constant(cls, array: np.ndarray) -> "Tensor":
@@ -40,6 +46,7 @@ class Elementwise:
     compute: Compute
     vectorises: bool = True
     steps: bool = False  # jumps, as floor does, so the last bit of an input can matter
+    name: str = ""  # of the Relax operator that it comes from
 
 
 @dataclass(eq=False)
@@ -49,9 +56,10 @@ class Anchor:
     inputs: list[Tensor]
     output: Tensor
     name: str
-    emit: Callable[[KernelTask], None]
-    fuses_after: bool = True
-    fuses_before: bool = False
+    plan: Planner
+    takes_epilogue: bool = True
+    takes_prologue: bool = False
+    more_outputs: list[Tensor] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -61,6 +69,7 @@ class Opaque:
     inputs: list[Tensor]
     variables: list[Any]
     binding: Any
+    reason: str
 
 
 Node = Alias | Elementwise | Anchor | Opaque
@@ -84,7 +93,7 @@ class Graph:
         if source.array is not None:
             view = arrange(View.constant(source.array))
             if view is not None and (array := view.numpy()) is not None:
-                return Tensor.constant(array)
+                return source.derived(array)
         return self.add(Alias([source], Tensor(shape, source.dtype), arrange))
 
     def reshape(self, source: Tensor, shape: Shape) -> Tensor:

@@ -1,4 +1,4 @@
-"""The Relax operators that have kernels of their own. A reader declines a form with None."""
+"""The Relax operators that have kernels of their own. A reader may decline a form."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +9,15 @@ import numpy as np
 from tvm import tirx
 
 from tvm_prep.cpu.expressions import cast
-from tvm_prep.cpu.kernels import convolution, normalization, pooling, reduction, scattering
+from tvm_prep.cpu.kernels import channelwise, convolution, normalization, reduction, scattering
 from tvm_prep.cpu.kernels.elementwise import concatenate
 from tvm_prep.cpu.kernels.matmul import matmul
 from tvm_prep.cpu.kernels.sliding import Window
 from tvm_prep.cpu.kernels.vector_math import gelu, gelu_tanh, real
 from tvm_prep.cpu.layout import Storage, View
 from tvm_prep.cpu.passes.graph import Anchor, Graph, Tensor
-from tvm_prep.cpu.tir_sizes import Size, as_expr, estimate, product
+from tvm_prep.cpu.tir_sizes import as_expr
+from tvm_prep.ops.sizes.size import Size, product, static
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,15 @@ class RelaxCall:
     outputs: list[Tensor]
 
 
-OperatorReader = Callable[[Graph, RelaxCall], Tensor | list[Tensor] | None]
+@dataclass(frozen=True)
+class Declined:
+    """Why an operator keeps TVM's own loops."""
+
+    reason: str
+
+
+Reading = Tensor | list[Tensor] | Declined
+OperatorReader = Callable[[Graph, RelaxCall], Reading]
 READERS: dict[str, OperatorReader] = {}
 
 
@@ -42,15 +51,17 @@ def reads(*names: str) -> Callable[[OperatorReader], OperatorReader]:
 def in_float32(reader: OperatorReader) -> OperatorReader:
     """Arithmetic kernels are float32. float16 is widened around them, and other types decline."""
 
-    def read(graph: Graph, call: RelaxCall) -> Tensor | list[Tensor] | None:
+    def read(graph: Graph, call: RelaxCall) -> Reading:
         if any(t.dtype not in ("float16", "float32") for t in (*call.inputs, *call.outputs)):
-            return None
+            return Declined("its kernel computes in float32 only")
         inputs = [_cast(graph, tensor, "float32") for tensor in call.inputs]
         outputs = [Tensor(tensor.shape, "float32") for tensor in call.outputs]
         result = reader(graph, replace(call, inputs=inputs, outputs=outputs))
         if isinstance(result, list):
             return [_cast(graph, t, to.dtype) for t, to in zip(result, call.outputs, strict=True)]
-        return result and _cast(graph, result, call.outputs[0].dtype)
+        return (
+            result if isinstance(result, Declined) else _cast(graph, result, call.outputs[0].dtype)
+        )
 
     return read
 
@@ -59,15 +70,15 @@ def _cast(graph: Graph, tensor: Tensor, dtype: str) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
     if tensor.array is not None:
-        return Tensor.constant(tensor.array.astype(dtype))
+        return tensor.derived(tensor.array.astype(dtype))
     return graph.elementwise(lambda _, values: cast(values[0], dtype), tensor, dtype=dtype)
 
 
 @reads("reshape", "flatten")
-def _reshape(graph: Graph, call: RelaxCall) -> Tensor | None:
+def _reshape(graph: Graph, call: RelaxCall) -> Reading:
     source, shape = call.inputs[0], call.outputs[0].shape
     if View.whole(Storage(source.shape, source.dtype)).reshape(shape) is None:
-        return None  # Run-time sizes whose factors do not match up.
+        return Declined("the factors of its run-time sizes do not match up")
     return graph.reshape(source, shape)
 
 
@@ -85,24 +96,24 @@ def _split(graph: Graph, call: RelaxCall) -> list[Tensor]:
 
 
 @reads("concat")
-def _concat(graph: Graph, call: RelaxCall) -> Tensor | None:
+def _concat(graph: Graph, call: RelaxCall) -> Reading:
     if call.attrs.axis is None:
-        return None
+        return Declined("it has no axis")
     (output,) = call.outputs
-    emit = partial(concatenate, axis=int(call.attrs.axis) % len(output.shape))
-    return graph.add(Anchor(call.inputs, output, "concat", emit, fuses_after=False))
+    plan = partial(concatenate, axis=int(call.attrs.axis) % len(output.shape))
+    return graph.add(Anchor(call.inputs, output, "concat", plan, takes_epilogue=False))
 
 
 @reads("scatter_elements", "scatter_nd")
-def _scatter(graph: Graph, call: RelaxCall) -> Tensor | None:
+def _scatter(graph: Graph, call: RelaxCall) -> Reading:
     mode = str(call.attrs.reduction)
     if mode not in scattering.COMBINATIONS:
-        return None
-    emit = partial(scattering.scatter_rows, mode=mode)
+        return Declined(f"it has the reduction {mode}")
+    plan = partial(scattering.scatter_rows, mode=mode)
     if call.name == "relax.scatter_elements":
         axis = int(call.attrs.axis) % len(call.inputs[0].shape)
-        emit = partial(scattering.scatter_elements, mode=mode, axis=axis)
-    return graph.add(Anchor(call.inputs, call.outputs[0], "scatter", emit, fuses_after=False))
+        plan = partial(scattering.scatter_elements, mode=mode, axis=axis)
+    return graph.add(Anchor(call.inputs, call.outputs[0], "scatter", plan, takes_epilogue=False))
 
 
 @reads("nn.gelu", "nn.gelu_tanh")
@@ -113,7 +124,7 @@ def _gelu(graph: Graph, call: RelaxCall) -> Tensor:
 
 
 @reads("matmul")
-def _matmul(graph: Graph, call: RelaxCall) -> Tensor | list[Tensor] | None:
+def _matmul(graph: Graph, call: RelaxCall) -> Reading:
     levels, weights = (graph.before_cast.get(tensor, tensor) for tensor in call.inputs)
     fits = (
         weights.array is not None
@@ -137,7 +148,7 @@ def _without_subnormals(factors: list[Tensor]) -> list[Tensor]:
         if factor.array is not None:
             tiny = np.abs(factor.array) < np.finfo(np.float32).tiny
             if tiny.any():
-                factor = Tensor.constant(np.where(tiny, np.float32(0), factor.array))
+                factor = factor.derived(np.where(tiny, np.float32(0), factor.array))
         flushed.append(factor)
     return flushed
 
@@ -146,7 +157,7 @@ def _windows(attrs: Any, sizes: Sequence[Size], ceil: bool = False) -> list[Wind
     rank = len(sizes)
     pads = [int(amount) for amount in attrs.padding]
     return [
-        Window(estimate(size), int(step), int(dilation), before, after + ceil * (int(step) - 1))
+        Window(static(size), int(step), int(dilation), before, after + ceil * (int(step) - 1))
         for size, step, dilation, before, after in zip(
             sizes, attrs.strides, attrs.dilation, pads[:rank], pads[rank:], strict=True
         )
@@ -159,31 +170,31 @@ def _is_channels_first(*layouts: Any) -> bool:
 
 @reads(*(f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose")))
 @in_float32
-def _convolution(graph: Graph, call: RelaxCall) -> Tensor | None:
+def _convolution(graph: Graph, call: RelaxCall) -> Reading:
     attrs, (data, weights) = call.attrs, call.inputs
     transposed = call.name.endswith("transpose")
     layout = ("IO" if transposed else "OI") + str(attrs.data_layout)[2:]
     if not _is_channels_first(attrs.data_layout, attrs.out_layout) or attrs.kernel_layout != layout:
-        return None
+        return Declined("its layout is not channels-first")
     if not all(isinstance(extent, int) for extent in (*weights.shape, data.shape[1])):
-        return None
+        return Declined("its filters or channels have a run-time size")
     generator = convolution.convolve_transposed if transposed else convolution.convolve
-    emit = partial(generator, windows=_windows(attrs, weights.shape[2:]), groups=int(attrs.groups))
+    plan = partial(generator, windows=_windows(attrs, weights.shape[2:]), groups=int(attrs.groups))
     name = "conv_transpose" if transposed else "conv"
-    return graph.add(Anchor(_without_subnormals(call.inputs), call.outputs[0], name, emit))
+    return graph.add(Anchor(_without_subnormals(call.inputs), call.outputs[0], name, plan))
 
 
 @reads(*(f"nn.{kind}_pool{rank}d" for rank in (1, 2, 3) for kind in ("max", "avg")))
 @in_float32
-def _pool(graph: Graph, call: RelaxCall) -> Tensor | None:
+def _pool(graph: Graph, call: RelaxCall) -> Reading:
     attrs, (data,), (output,) = call.attrs, call.inputs, call.outputs
     if not _is_channels_first(attrs.layout, attrs.out_layout) or not isinstance(data.shape[1], int):
-        return None
+        return Declined("it is not channels-first with a fixed number of channels")
     sizes = [int(size) for size in attrs.pool_size]
     windows = _windows(attrs, sizes, bool(attrs.ceil_mode))
     if "max" in call.name:
         return graph.add(
-            Anchor([data], output, "max_pool", partial(pooling.max_pool, windows=windows))
+            Anchor([data], output, "max_pool", partial(channelwise.max_pool, windows=windows))
         )
     counts = np.ones((), np.float32)
     for window, limit, extent in zip(
@@ -196,18 +207,20 @@ def _pool(graph: Graph, call: RelaxCall) -> Tensor | None:
             before, after = (window.before, window.after) if attrs.count_include_pad else (0, 0)
             inside = ((at >= -before) & (at < limit + after)).sum(axis=1)
         else:
-            return None
+            return Declined("its divisor depends on a run-time size")
         counts = counts[..., None] * np.maximum(inside, 1).astype(np.float32)
     total = graph.add(
-        Anchor([data], output, "avg_pool", partial(pooling.sum_pool, windows=windows))
+        Anchor([data], output, "avg_pool", partial(channelwise.sum_pool, windows=windows))
     )
     return graph.elementwise(lambda _, v: v[0] / v[1], total, Tensor.constant(counts))
 
 
 def _reduced(graph: Graph, source: Tensor, reducer: reduction.Reducer, axes: list[int]) -> Tensor:
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(source.shape))
-    emit = partial(reduction.reduce, reducer=reducer, axes=axes)
-    return graph.add(Anchor([source], Tensor(shape, "float32"), "reduce", emit, fuses_before=True))
+    plan = partial(reduction.reduce, reducer=reducer, axes=axes)
+    return graph.add(
+        Anchor([source], Tensor(shape, "float32"), "reduce", plan, takes_prologue=True)
+    )
 
 
 def _mean(graph: Graph, source: Tensor, axes: list[int]) -> Tensor:
@@ -232,12 +245,12 @@ _REDUCERS = {
 
 @reads("sum", "prod", "max", "min", "mean", "variance")
 @in_float32
-def _reduction(graph: Graph, call: RelaxCall) -> Tensor | None:
+def _reduction(graph: Graph, call: RelaxCall) -> Reading:
     (source,) = call.inputs
     rank = len(source.shape)
     axes = list(range(rank)) if call.attrs.axis is None else _axes(call.attrs.axis, rank)
     if not axes:
-        return None
+        return Declined("it has no axes")
     if call.name in _REDUCERS:
         result = _reduced(graph, source, _REDUCERS[call.name], axes)
     else:
@@ -256,14 +269,14 @@ def _axes(axes: Any, rank: int) -> list[int]:
 def _softmax(graph: Graph, call: RelaxCall) -> Tensor:
     (output,) = call.outputs
     axis = call.attrs.axis % len(output.shape)
-    emit = partial(normalization.softmax, axis=axis, logarithm="log" in call.name)
-    return graph.add(Anchor(call.inputs, output, "softmax", emit))
+    plan = partial(normalization.softmax, axis=axis, logarithm="log" in call.name)
+    return graph.add(Anchor(call.inputs, output, "softmax", plan))
 
 
 def _standardised(graph: Graph, source: Tensor, axes: list[int], epsilon: float) -> Tensor:
     if len(axes) == 1:
-        emit = partial(normalization.standardise, axis=axes[0], epsilon=epsilon)
-        return graph.add(Anchor([source], Tensor(source.shape, "float32"), "layer_norm", emit))
+        plan = partial(normalization.standardise, axis=axes[0], epsilon=epsilon)
+        return graph.add(Anchor([source], Tensor(source.shape, "float32"), "layer_norm", plan))
     mean = _mean(graph, source, axes)
     scale = _inverse_deviation(graph, _variance(graph, source, mean, axes), epsilon)
     return graph.elementwise(lambda _, v: (v[0] - v[1]) * v[2], source, mean, scale)
@@ -287,11 +300,11 @@ def _scale_and_shift(graph: Graph, source: Tensor, call: RelaxCall, axes: list[i
 
 @reads("nn.layer_norm")
 @in_float32
-def _layer_norm(graph: Graph, call: RelaxCall) -> Tensor | None:
+def _layer_norm(graph: Graph, call: RelaxCall) -> Reading:
     source = call.inputs[0]
     axes = _axes(call.attrs.axes, len(source.shape))
     if axes != sorted(axes):
-        return None
+        return Declined("its axes are not in order")
     return _scale_and_shift(
         graph, _standardised(graph, source, axes, call.attrs.epsilon), call, axes
     )
@@ -299,12 +312,12 @@ def _layer_norm(graph: Graph, call: RelaxCall) -> Tensor | None:
 
 @reads("nn.group_norm")
 @in_float32
-def _group_norm(graph: Graph, call: RelaxCall) -> Tensor | None:
+def _group_norm(graph: Graph, call: RelaxCall) -> Reading:
     source, groups = call.inputs[0], int(call.attrs.num_groups)
     batch, channels, *space = source.shape
     rank = len(source.shape)
     if call.attrs.channel_axis % rank != 1 or _axes(call.attrs.axes, rank) != list(range(2, rank)):
-        return None
+        return Declined("its layout is not channels-first")
     grouped = graph.reshape(source, (batch, groups, channels // groups, *space))
     result = _standardised(graph, grouped, list(range(2, rank + 1)), call.attrs.epsilon)
     return _scale_and_shift(graph, graph.reshape(result, source.shape), call, [1])
@@ -312,9 +325,9 @@ def _group_norm(graph: Graph, call: RelaxCall) -> Tensor | None:
 
 @reads("nn.batch_norm")
 @in_float32
-def _batch_norm(graph: Graph, call: RelaxCall) -> list[Tensor] | None:
+def _batch_norm(graph: Graph, call: RelaxCall) -> Reading:
     if call.attrs.training or not (call.attrs.center and call.attrs.scale):
-        return None
+        return Declined("it is in training mode, or lacks its scale or shift")
     source, _, _, mean, variance = call.inputs
     axes = _axes([call.attrs.axis], len(source.shape))
     scale = _inverse_deviation(graph, variance, call.attrs.epsilon)

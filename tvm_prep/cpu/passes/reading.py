@@ -12,10 +12,12 @@ from tvm_prep.cpu.formula import Access, Formula, read_formula
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.gathering import gather
 from tvm_prep.cpu.kernels.vector_math import fast_operation, vectorises
-from tvm_prep.cpu.layout import Shape
+from tvm_prep.cpu.passes.composites import anchor_of, tag_of
 from tvm_prep.cpu.passes.graph import Anchor, Elementwise, Graph, Opaque, Tensor
-from tvm_prep.cpu.passes.readers import READERS, RelaxCall
-from tvm_prep.cpu.tir_sizes import Expr, size_of
+from tvm_prep.cpu.passes.readers import READERS, Declined, Reading, RelaxCall
+from tvm_prep.cpu.tir_sizes import Expr, bounds_in, size_of
+from tvm_prep.ops.sizes.size import Shape
+from tvm_prep.report.trace import log
 from tvm_prep.runtime.tensors import array_view
 
 _DTYPES = {"bool", "float16", "float32", "float64"} | {
@@ -23,12 +25,13 @@ _DTYPES = {"bool", "float16", "float32", "float64"} | {
 }
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _ROUNDINGS = ("ceil", "floor", "fmod", "nearbyint", "round", "trunc")
+_NO_TENSOR = Declined("a value is empty, is no tensor, or has a type that the kernels lack")
 
 
 class Reader:
     def __init__(self, mod: tvm.IRModule) -> None:
         self.graph = Graph()
-        self._mod = mod
+        self._mod, self._bounds = mod, bounds_in(mod)
         self._tensors: dict[Any, Tensor] = {}
         self._fields: dict[Any, list[Tensor]] = {}  # of tuples that are only taken apart
         self._whole_tuples: set[Any] = set()
@@ -38,36 +41,55 @@ class Reader:
             if not isinstance(binding.value, relax.TupleGetItem):
                 self._whole_tuples.update(relax.analysis.free_vars(binding.value))
         for binding in block.bindings:
-            if not (isinstance(binding, relax.VarBinding) and self._translate(binding)):
-                used = [v for v in relax.analysis.free_vars(binding.value) if v in self._tensors]
-                self.graph.nodes.append(Opaque([self._tensors[v] for v in used], used, binding))
-            elif not isinstance(binding.var, relax.DataflowVar):
-                self.graph.results[binding.var] = self._tensors[binding.var]
+            variable, known = binding.var, len(self.graph.nodes)
+            result, name = self._translate(binding), _operator(binding.value)
+            if isinstance(result, Declined):
+                self._keep(binding, result.reason)
+            elif isinstance(result, list):
+                self._fields[variable] = result
+            else:
+                self._tensors[variable] = result
+                self.graph.names[result].append(variable.name)
+                if not isinstance(variable, relax.DataflowVar):
+                    self.graph.results[variable] = result
+            for node in self.graph.nodes[known:]:
+                if isinstance(node, Elementwise):
+                    node.name = name
         return self.graph
 
-    def _translate(self, binding: Any) -> bool:
+    def _keep(self, binding: Any, reason: str) -> None:
+        used = [v for v in relax.analysis.free_vars(binding.value) if v in self._tensors]
+        self.graph.nodes.append(Opaque([self._tensors[v] for v in used], used, binding, reason))
+        if name := _operator(binding.value):
+            log.debug("%s = %s keeps TVM's own code: %s", binding.var.name, name, reason)
+
+    def _translate(self, binding: Any) -> Reading:
         variable, value = binding.var, binding.value
+        if not isinstance(binding, relax.VarBinding):
+            return Declined("it checks a shape at run time")
         if isinstance(variable.ty, relax.TupleType):
             if variable in self._whole_tuples or not isinstance(variable, relax.DataflowVar):
-                return False
-        elif _declared(variable.ty) is None:
-            return False
-        result: Tensor | list[Tensor] | None = None
+                return Declined("its tuple is used whole")
+        elif self._declared(variable.ty) is None:
+            return _NO_TENSOR
         if isinstance(value, relax.TupleGetItem) and value.tuple_value in self._fields:
-            result = self._fields[value.tuple_value][value.index]
-        elif isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op):
-            result = self._call(value, variable.ty)
-        elif isinstance(value, relax.Var | tvm.ir.GenericConst):
-            result = self._tensor(value)
-        if isinstance(result, list):
-            self._fields[variable] = result
-        elif result is not None:
-            self._tensors[variable] = result
-            self.graph.names[result].append(variable.name)
-        return result is not None
+            return self._fields[value.tuple_value][value.index]
+        if isinstance(value, relax.Call):
+            return self._call(value, variable.ty)
+        if isinstance(value, relax.Var | tvm.ir.GenericConst):
+            return self._tensor(value) or _NO_TENSOR
+        return Declined("it is no call of an operator")
+
+    def _declared(self, kind: Any) -> Tensor | None:
+        """A tensor of this Relax type, if kernels can handle one."""
+        if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
+            return None
+        shape = tuple(size_of(extent, self._bounds) for extent in kind.shape.values)
+        dtype = str(getattr(kind.dtype, "dtype", None))
+        return Tensor(shape, dtype) if dtype in _DTYPES and 0 not in shape else None
 
     def _tensor(self, expr: Any) -> Tensor | None:
-        if expr not in self._tensors and (tensor := _declared(expr.ty)) is not None:
+        if expr not in self._tensors and (tensor := self._declared(expr.ty)) is not None:
             if isinstance(expr, tvm.ir.GenericConst):
                 tensor.array = array_view(expr.value)
             else:
@@ -75,12 +97,13 @@ class Reader:
             self._tensors[expr] = tensor
         return self._tensors.get(expr)
 
-    def _call(self, call: Any, result: Any) -> Tensor | list[Tensor] | None:
+    def _call(self, call: Any, result: Any) -> Reading:
         types = result.fields if isinstance(result, relax.TupleType) else [result]
-        outputs = [tensor for tensor in map(_declared, types) if tensor is not None]
-        name = str(call.op.name)
-        if len(outputs) != len(types) or (name not in READERS and name != "relax.call_tir"):
-            return None
+        outputs = [tensor for tensor in map(self._declared, types) if tensor is not None]
+        name = str(call.op.name) if isinstance(call.op, tvm.ir.Op) else None
+        tag = tag_of(self._mod[call.op]) if isinstance(call.op, tvm.ir.GlobalVar) else None
+        if tag is None and name not in READERS and name != "relax.call_tir":
+            return Declined("it has no reader")
         arguments = [
             field
             for argument in call.args
@@ -88,16 +111,21 @@ class Reader:
         ]
         given = [self._tensor(a) for a in arguments if isinstance(a.ty, relax.TensorType)]
         inputs = [tensor for tensor in given if tensor is not None]
-        if len(inputs) != len(given) or any(isinstance(a.ty, relax.TupleType) for a in arguments):
-            return None
+        if len(outputs) != len(types) or len(inputs) != len(given):
+            return _NO_TENSOR
+        if any(isinstance(argument.ty, relax.TupleType) for argument in arguments):
+            return Declined("an operand is a tuple that was made elsewhere")
+        if tag is not None:
+            self.graph.add(anchor_of(*tag, inputs, outputs))
+            return outputs if isinstance(result, relax.TupleType) else outputs[0]
         if name in READERS:
             return READERS[name](self.graph, RelaxCall(name, call.attrs, inputs, outputs))
         if isinstance(result, relax.TupleType):
-            return None
+            return Declined("its loops have several results")
         shapes = [self._tensors[a].shape if a in self._tensors else a for a in arguments[1:]]
         formula = read_formula(self._mod[arguments[0]], [*shapes, outputs[0].shape])
         if formula is None:
-            return None
+            return Declined("its loops do not compute each element by one formula")
         return self._formula(formula, inputs, outputs[0], arguments[0].name_hint)
 
     def _formula(self, formula: Formula, inputs: list[Tensor], output: Tensor, name: str) -> Tensor:
@@ -153,15 +181,6 @@ class Reader:
         )
 
 
-def _declared(kind: Any) -> Tensor | None:
-    """A tensor of this Relax type, if kernels can handle one."""
-    if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
-        return None
-    shape = tuple(map(size_of, kind.shape.values))
-    dtype = str(getattr(kind.dtype, "dtype", None))
-    return Tensor(shape, dtype) if dtype in _DTYPES and 0 not in shape else None
-
-
 def _folded(formula: Formula, inputs: list[Tensor], output: Tensor) -> Tensor | None:
     """The value of a small operator on constants. The importer writes these for Clip and Gather."""
     arrays = [tensor.array for tensor in inputs if tensor.array is not None]
@@ -183,9 +202,20 @@ def _folded(formula: Formula, inputs: list[Tensor], output: Tensor) -> Tensor | 
         positions = {a: tirx.const(i, "int64") for a, i in zip(formula.axes, index, strict=True)}
         try:
             value = simplify(rebuild(formula.value, leaf))
-        except Exception:  # Not a constant, or an error that belongs to run time.
+        except Exception as error:  # Not a constant, or an error that belongs to run time.
+            log.debug("A formula on constants is left to run time: %r", error)
             return None
         if not isinstance(value, IMMEDIATES):
             return None
         result[index] = value.value
     return Tensor.constant(result)
+
+
+def _operator(value: Any) -> str:
+    """The short name of what a binding calls; empty if it calls nothing."""
+    if not isinstance(value, relax.Call):
+        return ""
+    is_loops = isinstance(value.op, tvm.ir.Op) and value.op.name == "relax.call_tir"
+    callee = value.args[0] if is_loops else value.op
+    name = getattr(callee, "name_hint", None) or getattr(callee, "name", "call")
+    return str(name).removeprefix("relax.").rstrip("0123456789")

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from tvm_prep.errors import InputError
 from tvm_prep.graph.inputs.interface import TensorSpec, check_names, convert, shape_text
-from tvm_prep.graph.nodes import first_line
+from tvm_prep.report.faults import first_line
 from tvm_prep.runtime.sequence_files import gather_sequences
 
 

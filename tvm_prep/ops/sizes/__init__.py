@@ -1,1 +1,1 @@
-"""Sizes that are known only at run time, as expressions that can be proved equal."""
+"""Sizes, from the ONNX graph to the kernels: numbers, or expressions with known bounds."""

@@ -1,191 +1,146 @@
-"""Whole numbers as polynomials in symbols.
+"""The symbols of one model, and arithmetic on sizes that uses what is known about them."""
 
-What is not a polynomial, such as a minimum, gets a symbol of its own. So every expression has one
-normal form, and sympy never has to solve anything.
-"""
-
+import itertools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Literal, cast
 
-import sympy
+import onnx_ir as ir
 
-Dim: TypeAlias = Any  # an int, or a sympy expression
-Shape = tuple[Dim, ...]
-
-# Exporters write this, or anything larger, for "to the end". No axis is as long.
-LONGEST_AXIS = 2**31 - 1
-
-
-@dataclass(frozen=True)
-class Definition:
-    """How a symbol follows from `operands`.
-
-    `choose` is the second if the first is negative, else the third. `read` is the element of a
-    tensor at an index. `size` is its operand, worked out by a kernel and not negative.
-    """
-
-    kind: Literal["floordiv", "min", "max", "choose", "read", "size"]
-    operands: tuple[Any, ...]
-
-
-def plain(value: Dim) -> Dim:
-    if isinstance(value, sympy.Expr):
-        return int(value) if value.is_Integer else _whole(sympy.expand(value))
-    return int(value)
-
-
-def _whole(value: Any) -> Dim:
-    return int(value) if value.is_Integer else value
-
-
-def product(dims: Iterable[Dim]) -> Dim:
-    return plain(math.prod(dims))
-
-
-def is_static(dims: Iterable[Dim]) -> bool:
-    return all(isinstance(dim, int) for dim in dims)
-
-
-def symbols_of(value: Dim) -> list[Any]:
-    return sorted(getattr(value, "free_symbols", ()), key=str)
+from tvm_prep.ops.sizes.size import (
+    LONGEST_AXIS,
+    Bounds,
+    Size,
+    Symbol,
+    derived,
+    exact_quotient,
+    limits,
+    multiple_of,
+    offset_of,
+    symbols_of,
+    typical,
+)
 
 
 class Algebra:
     def __init__(self) -> None:
-        self.definitions: dict[Any, Definition] = {}
-        self._derived: dict[Any, Any] = {}
-        self._bounds: dict[Any, tuple[float, float]] = {}
-        self._floors: dict[Any, int] = {}
+        self.named: dict[str, Symbol] = {}
+        """The symbols that become variables in the code, by their names."""
+        self.read_tensors: dict[ir.Value, None] = {}
+        self._computed: dict[tuple[Size, Hashable], Symbol] = {}
+        self._floors: dict[Size, int] = {}
+        self._numbers = itertools.count()
 
-    def named(self, name: str) -> Dim:
+    def given(self, name: str, bounds: Bounds | None = None) -> Size:
         """The size of that name."""
-        symbol = sympy.Symbol(name)
-        self._bounds.setdefault(symbol, (0, LONGEST_AXIS))
-        return symbol
+        symbol = Symbol("given", origin=name, name=name, bounds=bounds or Bounds())
+        return self.named.setdefault(name, symbol).size
 
-    def fresh(self) -> Dim:
+    def fresh(self, at_most: Size = LONGEST_AXIS) -> Size:
         """A size that equals no other."""
-        return self._symbol(0, LONGEST_AXIS)
+        greatest = max(min(self.bounds(at_most)[1], LONGEST_AXIS), 0)
+        return self.given(self._new_name(), Bounds(greatest=greatest))
 
-    def read(self, tensor: Any, index: int) -> Dim:
-        return self._derive(Definition("read", (tensor, index)), -math.inf, math.inf)
+    def read(self, tensor: ir.Value, position: int) -> Size:
+        """An element of a tensor of integers."""
+        self.read_tensors[tensor] = None
+        bounds, name = Bounds(-math.inf, math.inf), f"{tensor.name}[{position}]"
+        return Symbol("read", origin=(tensor, position), name=name, bounds=bounds).size
 
-    def size(self, value: Dim, scope: Any) -> Dim:
-        """`value` as an extent. `scope` is the graph that needs it, and so computes it."""
-        value = plain(value)
-        if not self._needs_kernel(value):
+    def extent(self, value: Size, scope: Hashable) -> Size:
+        """`value` as the length of an axis. `scope` is the graph that needs it, and computes it."""
+        if not _needs_kernel(value):
             return value
-        return self._derive(Definition("size", (value,)), 0, LONGEST_AXIS, scope)
+        if (value, scope) not in self._computed:
+            name, bounds = self._new_name(), Bounds(typical=typical(value))
+            bounds = replace(bounds, multiple=multiple_of(value))
+            symbol = Symbol("computed", (value,), scope, name, bounds)
+            self.named[name] = self._computed[value, scope] = symbol
+        return self._computed[value, scope].size
 
-    def reads(self, value: Dim) -> Iterator[Any]:
-        """The tensors whose contents `value` takes, other than through an extent."""
-        for symbol in symbols_of(value):
-            definition = self.definitions.get(symbol)
-            if definition is None or definition.kind == "size":
-                continue
-            if definition.kind == "read":
-                yield definition.operands[0]
-            else:
-                for operand in definition.operands:
-                    yield from self.reads(operand)
-
-    def is_extent(self, value: Dim) -> None:
-        """Note that a tensor has this extent, which therefore is not negative."""
+    def note_extent(self, value: Size) -> None:
+        """Record that a tensor has this extent, which therefore is not negative."""
         if not isinstance(value, int):
-            offset, rest = value.as_coeff_Add()
-            self._floors[rest] = max(-int(offset), self._floors.get(rest, -int(offset)))
+            offset = offset_of(value)
+            self._floors[value - offset] = max(-offset, self._floors.get(value - offset, -offset))
 
-    def bounds(self, value: Dim) -> tuple[float, float]:
-        value = plain(value)
-        if isinstance(value, int):
-            return value, value
-        offset, rest = value.as_coeff_Add()
-        low = high = 0.0
-        for term, coefficient in rest.as_coefficients_dict().items():
-            ends: list[float] = [int(coefficient)]
-            for symbol, power in term.as_powers_dict().items():
-                for _ in range(power):
-                    ends = [a * b if a and b else 0 for a in ends for b in self._bounds[symbol]]
-                    ends = [min(ends), max(ends)]
-            low, high = low + ends[0], high + ends[-1]
+    def bounds(self, value: Size) -> tuple[float, float]:
+        """The least and the greatest value."""
+        offset = offset_of(value)
+        low, high = limits(rest := value - offset)
         low = max(low, self._floors.get(rest, -math.inf))
         high = min(high, -self._floors.get(-rest, -math.inf))
-        return low + int(offset), high + int(offset)
+        return low + offset, high + offset
 
-    def choose(self, test: Dim, if_negative: Dim, otherwise: Dim) -> Dim:
-        operands = plain(test), plain(if_negative), plain(otherwise)
+    def choose(self, test: Size, if_negative: Size, otherwise: Size) -> Size:
         low, high = self.bounds(test)
-        if high < 0 or operands[1] == operands[2]:
-            return operands[1]
+        if high < 0 or if_negative == otherwise:
+            return if_negative
         if low >= 0:
-            return operands[2]
-        lows, highs = zip(*map(self.bounds, operands[1:]), strict=True)
-        return self._derive(Definition("choose", operands), min(lows), max(highs))
+            return otherwise
+        lows, highs = zip(self.bounds(if_negative), self.bounds(otherwise), strict=True)
+        return derived("choose", (test, if_negative, otherwise), min(lows), max(highs))
 
-    def if_equal(self, a: Dim, b: Dim, then: Dim, otherwise: Dim) -> Dim:
+    def if_equal(self, a: Size, b: Size, then: Size, otherwise: Size) -> Size:
         return self.choose(a - b, otherwise, self.choose(b - a, otherwise, then))
 
-    def minimum(self, a: Dim, b: Dim) -> Dim:
+    def minimum(self, a: Size, b: Size) -> Size:
         return self._extreme("min", a, b)
 
-    def maximum(self, a: Dim, b: Dim) -> Dim:
+    def maximum(self, a: Size, b: Size) -> Size:
         return self._extreme("max", a, b)
 
-    def floordiv(self, a: Dim, b: Dim) -> Dim:
-        """For a divisor that is not negative. Dividing by 0 divides by 1."""
-        a, b = plain(a), plain(b)
-        if not isinstance(b, int):
-            exact = plain(sympy.cancel(a / b))
-            if isinstance(exact, int) or sympy.fraction(sympy.together(exact))[1] == 1:
-                return exact
-            low, high = self.bounds(a)
-            return self._derive(Definition("floordiv", (a, b)), min(low, 0), max(high, 0))
-        if isinstance(a, int) or b <= 1:
-            return a // max(b, 1) if isinstance(a, int) else a
-        terms = a.as_coefficients_dict().items()
-        whole = sum(term * (coefficient // b) for term, coefficient in terms)
-        rest = plain(a - whole * b)
-        if isinstance(rest, int):
-            return plain(whole)
-        low, high = (end // b if math.isfinite(end) else end for end in self.bounds(rest))
-        return plain(whole + self._derive(Definition("floordiv", (rest, b)), low, high))
+    def floordiv(self, a: Size, b: Size) -> Size:
+        """`a // b` for a positive divisor. A divisor of 0 gives some number, and no trap."""
+        if isinstance(b, int):
+            return a // max(b, 1)
+        if (exact := exact_quotient(a, b)) is not None:
+            return exact
+        low, high = self.bounds(a)
+        return derived("floordiv", (a, b), min(low, 0), max(high, 0))
 
-    def ceildiv(self, a: Dim, b: Dim) -> Dim:
+    def ceildiv(self, a: Size, b: Size) -> Size:
         return self.floordiv(a + b - 1, b)
 
-    def _needs_kernel(self, value: Dim) -> bool:
-        """TVM's shapes cannot read a tensor, and choices within choices would swamp it."""
-        definitions = filter(None, map(self.definitions.get, symbols_of(value)))
-        return any(
-            found.kind in ("read", "choose") or any(map(self._needs_kernel, found.operands))
-            for found in definitions
-            if found.kind != "size"
-        )
-
-    def _extreme(self, kind: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
-        a, b = sorted((plain(a), plain(b)), key=str)
+    def _extreme(self, kind: Literal["min", "max"], a: Size, b: Size) -> Size:
+        a, b = sorted((a, b), key=str)
         low, high = self.bounds(a - b)
         if high <= 0 or low >= 0:
             return a if (high <= 0) == (kind == "min") else b
         for outer, inner in ((a, b), (b, a)):
-            known = self.definitions.get(outer)
+            known = None if isinstance(outer, int) else outer.symbol
             if known is not None and known.kind == kind and inner in known.operands:
                 return outer
         pick = min if kind == "min" else max
-        low, high = map(pick, self.bounds(a), self.bounds(b))
-        return self._derive(Definition(kind, (a, b)), low, high)
+        (a_low, a_high), (b_low, b_high) = self.bounds(a), self.bounds(b)
+        return derived(kind, (a, b), pick(a_low, b_low), pick(a_high, b_high))
 
-    def _derive(self, definition: Definition, low: float, high: float, scope: Any = None) -> Dim:
-        if (definition, id(scope)) not in self._derived:
-            symbol = self._derived[definition, id(scope)] = self._symbol(low, high)
-            self.definitions[symbol] = definition
-        return self._derived[definition, id(scope)]
+    def _new_name(self) -> str:
+        return next(name for n in self._numbers if (name := f"size_{n}") not in self.named)
 
-    def _symbol(self, low: float, high: float) -> Dim:
-        number = len(self._bounds)
-        while (symbol := sympy.Symbol(f"size_{number}")) in self._bounds:
-            number += 1
-        self._bounds[symbol] = low, high
-        return symbol
+
+def inline_symbols(value: Size) -> Iterator[Symbol]:
+    """Each symbol that the code for `value` spells out. A computed one hides its operand."""
+    waiting, seen = symbols_of(value), set()
+    while waiting:
+        if (symbol := waiting.pop()) not in seen:
+            seen.add(symbol)
+            yield symbol
+            if symbol.kind != "computed":
+                waiting += [inner for operand in symbol.operands for inner in symbols_of(operand)]
+
+
+def place_read(symbol: Symbol) -> tuple[ir.Value, int]:
+    """The tensor and the position of a `read` symbol."""
+    return cast(tuple[ir.Value, int], symbol.origin)
+
+
+def tensors_read(value: Size) -> list[ir.Value]:
+    """The tensors whose contents `value` takes, other than through an extent."""
+    return [place_read(symbol)[0] for symbol in inline_symbols(value) if symbol.kind == "read"]
+
+
+def _needs_kernel(value: Size) -> bool:
+    """TVM's shapes cannot read a tensor, and choices within choices would swamp it."""
+    return any(symbol.kind in ("read", "choose") for symbol in inline_symbols(value))

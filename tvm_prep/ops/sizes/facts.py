@@ -1,14 +1,16 @@
 """What is known about the sizes in one model, and the terms in which operators add to it."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.graph.nodes import constant
-from tvm_prep.ops.sizes.algebra import Algebra, Dim, Shape, is_static, plain
+from tvm_prep.ops.sizes.algebra import Algebra, tensors_read
+from tvm_prep.ops.sizes.size import Shape, Size, as_size, is_static, static
 
-# No operand that steers an operator has more elements: Pad takes two for each axis.
+# Elements are followed through tensors up to this size: a Pad's amounts for 16 axes.
 LARGEST_CONTENT = 32
 
 
@@ -21,9 +23,9 @@ class Sizes:
         """The elements of small tensors that are computed from sizes."""
         self.stretched: dict[tuple[ir.Node, int], Shape] = {}
         """Operands that must be broadcast to this shape first, as TVM cannot see that they fit."""
-        self.offsets: dict[ir.Node, list[Dim]] = {}
+        self.offsets: dict[ir.Node, list[Size]] = {}
         """For Slice and Pad: on each axis, the position in the input of the first output."""
-        self._joins: dict[Dim, set[Dim]] = {}
+        self._joins: dict[Size, set[Size]] = {}
 
     def shape(self, value: ir.Value | None) -> Shape | None:
         if value is None:
@@ -44,10 +46,11 @@ class Sizes:
 
     def content(self, value: ir.Value | None) -> np.ndarray | None:
         """The whole numbers in a small tensor. Those that are not known are read at run time."""
-        shape = self.shape(value)
-        if value is None or shape is None or not is_static(shape):
+        dims = self.shape(value)
+        if value is None or dims is None or not is_static(dims):
             return None
-        if value in self.contents or np.prod(shape) > LARGEST_CONTENT:
+        shape = tuple(map(static, dims))
+        if value in self.contents or math.prod(shape) > LARGEST_CONTENT:
             return self.contents.get(value)
         if (array := constant(value)) is not None:
             if (
@@ -59,30 +62,30 @@ class Sizes:
             return as_content(list(array.flat), shape)
         if value.dtype not in (ir.DataType.INT32, ir.DataType.INT64):
             return None
-        return as_content([self.algebra.read(value, i) for i in range(int(np.prod(shape)))], shape)
+        return as_content([self.algebra.read(value, i) for i in range(math.prod(shape))], shape)
 
-    def elements(self, value: ir.Value | None) -> list[Dim] | None:
+    def elements(self, value: ir.Value | None) -> list[Size] | None:
         content = self.content(value)
         return None if content is None else list(content.flat)
 
     def follows_from_sizes(self, value: ir.Value | None) -> bool:
         """Whether a value can be had without looking into any tensor."""
         elements = self.elements(value)
-        return elements is not None and not any(any(self.algebra.reads(e)) for e in elements)
+        return elements is not None and not any(tensors_read(e) for e in elements)
 
-    def extents(self, node: ir.Node, dims: Sequence[Dim]) -> Shape:
-        return tuple(self.algebra.size(dim, node.graph) for dim in dims)
+    def extents(self, node: ir.Node, dims: Sequence[Size]) -> Shape:
+        return tuple(self.algebra.extent(dim, node.graph) for dim in dims)
 
     def broadcast(self, node: ir.Node, shapes: Sequence[Shape]) -> Shape:
         rank = max(map(len, shapes))
         columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
         return tuple(self._joined(node, column) for column in columns)
 
-    def stretch(self, node: ir.Node, index: int, shape: Sequence[Dim]) -> None:
+    def stretch(self, node: ir.Node, index: int, shape: Sequence[Size]) -> None:
         if tuple(shape) != self.shape(node.inputs[index]):
             self.stretched[node, index] = tuple(shape)
 
-    def _joined(self, node: ir.Node, column: Sequence[Dim]) -> Dim:
+    def _joined(self, node: ir.Node, column: Sequence[Size]) -> Size:
         distinct = sorted({dim for dim in column if dim != 1}, key=str) or [1]
         for dim in distinct:
             if isinstance(dim, int):
@@ -92,13 +95,13 @@ class Sizes:
                 return dim
         joined = distinct[0]
         for dim in distinct[1:]:
-            joined = self.algebra.size(self.algebra.if_equal(joined, 1, dim, joined), node.graph)
+            joined = self.algebra.extent(self.algebra.if_equal(joined, 1, dim, joined), node.graph)
         if joined not in distinct:
             self._joins[joined] = set(distinct).union(*(self._joins.get(d, ()) for d in distinct))
         return joined
 
 
-def as_content(elements: Sequence[Dim], shape: Sequence[int]) -> np.ndarray:
+def as_content(elements: Sequence[Size], shape: Sequence[int]) -> np.ndarray:
     content = np.empty(len(elements), object)
-    content[:] = [plain(element) for element in elements]
+    content[:] = [as_size(element) for element in elements]
     return content.reshape(shape)

@@ -13,7 +13,10 @@ from tvm_prep.rules.rule import model_rule, report_of
 
 @model_rule
 def drop_invalid_branch(model: ir.Model) -> int:
-    """Keep the valid branch, and guard the condition: the other branch could only have failed."""
+    """Keeps the only branch of an If that is valid at the frozen shapes, and guards the condition.
+
+    The other branch could only have failed.
+    """
     count = 0
     for node in list(model.graph):
         if not made_by(node.outputs[0], "If"):

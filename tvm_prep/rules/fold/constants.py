@@ -19,19 +19,18 @@ from tvm_prep.graph.nodes import (
     static_shape,
     subgraphs,
 )
-from tvm_prep.ops.randomness import RANDOM_OPERATORS
-from tvm_prep.ops.support import steers
+from tvm_prep.ops.record import Trait
+from tvm_prep.ops.table import has_trait, steers
 from tvm_prep.report.record import Pin
 from tvm_prep.rules.rule import model_rule, report_of
 
 # Filling a larger tensor at run time is cheaper than storing it.
 LARGEST_FILL = 1 << 22
-_FILLS = ("ConstantOfShape", "Expand", "Tile", "Range")
 
 
 @model_rule
 def lift_constants(model: ir.Model) -> int:
-    """Turn Constant nodes of every form, and the initializers of subgraphs, into initializers."""
+    """Turns Constant nodes into initializers."""
     count = 0
     for graph in model.graph.subgraphs():
         for name, value in list(graph.initializers.items()):
@@ -52,7 +51,8 @@ def lift_constants(model: ir.Model) -> int:
 
 @model_rule
 def fold_constants(model: ir.Model) -> int:
-    """Replace each node whose result is known, and each If whose condition is.
+    """Computes whatever follows from shapes and constants, and takes the branch of an If whose
+    condition is known. Random operators and fills of over 4M elements stay.
 
     Shapes are inferred in the same sweep, so a chain of any depth folds in one pass.
     """
@@ -94,7 +94,7 @@ def fold_node(node: ir.Node, model: ir.Model) -> bool:
 
 
 def _known_results(node: ir.Node, model: ir.Model) -> list[np.ndarray] | None:
-    if node.domain or node.op_type in RANDOM_OPERATORS or list(subgraphs(node)):
+    if node.domain or has_trait(node, Trait.RANDOM) or list(subgraphs(node)):
         return None
     # A constant graph output keeps one Identity, which gives it its name.
     first = node.outputs[0]
@@ -110,7 +110,7 @@ def _known_results(node: ir.Node, model: ir.Model) -> list[np.ndarray] | None:
         v is None or v.const_value is not None or _empty(v) is not None for v in node.inputs
     ):
         return None
-    if node.op_type in _FILLS and math.prod(static_shape(first) or ()) > LARGEST_FILL:
+    if has_trait(node, Trait.FILLS) and math.prod(static_shape(first) or ()) > LARGEST_FILL:
         return None
     arrays = [
         constant(v) if v is None or v.const_value is not None else _empty(v) for v in node.inputs
@@ -139,7 +139,11 @@ def _from_shape(node: ir.Node) -> np.ndarray | None:
         picked = _shape_result(node)
     elif node.op_type == "Gather" and (source := made_by(node.inputs[0], "Shape")):
         found, indices = _shape_result(source), constant(node.inputs[1])
-        if found is not None and indices is not None and np.all(np.abs(indices + 0.5) < len(found)):
+        if (
+            found is not None
+            and indices is not None
+            and np.all((-len(found) <= indices) & (indices < len(found)))
+        ):
             picked = np.asarray(found[indices])
     return picked if picked is not None and np.all(picked >= 0) else None
 

@@ -6,16 +6,18 @@ import onnx_ir as ir
 from tvm_prep.graph.builder import add_constant, replace_node
 from tvm_prep.graph.nodes import dtype_of, static_shape
 from tvm_prep.ops.analysis import analyse
-from tvm_prep.ops.shape_functions import slice_steps
-from tvm_prep.ops.sizes.algebra import is_static
+from tvm_prep.ops.families.slicing import slice_steps
 from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.sizes.size import is_static
 from tvm_prep.rules.fold.constants import record_pins
 from tvm_prep.rules.rule import model_rule
 
 
 @model_rule
 def fold_sizes(model: ir.Model) -> int:
-    """Annotate the sizes that are proved, fold what follows from them, and drop idle moves."""
+    """Annotates the sizes that are proved, folds what follows from them, and drops moves that
+    change nothing.
+    """
     nodes = list(model.graph.all_nodes())
     if all(
         static_shape(value) is not None for node in nodes for value in node.outputs if value.name

@@ -10,7 +10,10 @@ from tvm_prep.rules.rule import Replacement, node_rule
 
 @node_rule("LayerNormalization", "RMSNormalization")
 def separate_broadcast_scale(node: ir.Node, build: Builder) -> Replacement:
-    """The importer takes the axes from the scale's rank, so a broadcast scale goes outside."""
+    """Moves a broadcast scale and bias out of LayerNormalization and RMSNormalization.
+
+    The importer takes the axes from the scale's rank, so a broadcast scale goes outside.
+    """
     x, scale, bias = required(node, 0), required(node, 1), operand(node, 2)
     normalised = (dims_of(x) or [None])[attribute(node, "axis", -1) :]
     if None in normalised or all(
@@ -24,7 +27,7 @@ def separate_broadcast_scale(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Div")
 def fuse_layer_norm(node: ir.Node, build: Builder) -> Replacement:
-    """Turn `(x - mean) / sqrt(variance + epsilon)` over the last axis into LayerNormalization."""
+    """Turns `(x - mean) / sqrt(variance + epsilon)` on the last axis into LayerNormalization."""
     centred, root = made_by(node.inputs[0], "Sub"), made_by(node.inputs[1], "Sqrt")
     shifted = root and made_by(root.inputs[0], "Add")
     if centred is None or shifted is None:
@@ -46,7 +49,7 @@ def fuse_layer_norm(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Mul", "Add")
 def fuse_layer_norm_affine(node: ir.Node, build: Builder) -> Replacement:
-    """Move a constant scale or bias that follows a LayerNormalization into it."""
+    """Moves a constant scale or bias that follows a LayerNormalization into it."""
     for result, other in (node.inputs, node.inputs[::-1]):
         norm, factor = made_by(result, "LayerNormalization"), constant(other)
         if norm is None or factor is None or result is None or len(norm.outputs) > 1:

@@ -3,11 +3,13 @@
 import onnx_ir as ir
 
 from tvm_prep.graph.inference import forget_shapes, infer_graph
-from tvm_prep.graph.nodes import first_line, is_used
+from tvm_prep.graph.nodes import is_used
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.graph.skeleton import fault_of
 from tvm_prep.graph.writing import is_large
-from tvm_prep.ops.randomness import count_random
+from tvm_prep.ops.table import random_nodes
+from tvm_prep.report.faults import first_line
+from tvm_prep.report.trace import is_strict, log, timed
 from tvm_prep.rules.rule import model_rule, report_of
 
 _LEFT_OUT = (
@@ -28,15 +30,26 @@ _LEFT_OUT = (
 )
 
 
+class _Unsuited(Exception):
+    """onnxsim works as it should, but not in a way that this model can use."""
+
+
 @model_rule
 def simplify(model: ir.Model) -> int:
-    """Run onnxsim: fold BatchNorm into Conv, merge duplicates, drop no-ops."""
+    """Runs onnxsim, which folds BatchNorm into Conv, merges duplicates and drops no-ops.
+
+    The fusions that TVM cannot import, or that change results, are left out. So is all of onnxsim,
+    with a note in the report, if it fails or the weights exceed 1 GiB.
+    """
     try:
         if is_large(model):
-            raise ValueError("the weights exceed 1 GiB")
-        with quiet():
+            raise _Unsuited("the weights exceed 1 GiB")
+        with quiet(), timed("onnxsim"):
             simpler = _simplified(model)
     except Exception as error:  # The model is right without it, only slower.
+        if is_strict() and not isinstance(error, _Unsuited):
+            raise
+        log.warning("onnxsim was left out: %s", error)
         report_of(model).note(f"onnxsim was left out: {first_line(error)}")
         return 0
     before, after = ([node.op_type for node in m.graph.all_nodes()] for m in (model, simpler))
@@ -48,7 +61,7 @@ def _simplified(model: ir.Model) -> ir.Model:
     import onnxsim  # Takes a second to import, which `skip` saves.
 
     if any(value.shape is None for value in model.graph.outputs):
-        raise ValueError("the rank of an output is not known")
+        raise _Unsuited("the rank of an output is not known")
     proto, _ = onnxsim.simplify(
         ir.serde.serialize_model(model),
         skipped_optimizers=list(_LEFT_OUT),
@@ -61,8 +74,8 @@ def _simplified(model: ir.Model) -> ir.Model:
         raise ValueError("it changed the model's outputs")
     if _domains(simpler) - _domains(model):
         raise ValueError("it brought in operators from outside the standard")
-    if count_random(simpler) != count_random(model):
-        raise ValueError("it merged or folded random operators")
+    if len(random_nodes(simpler)) != len(random_nodes(model)):
+        raise _Unsuited("it merged or folded random operators")
     if fault := fault_of(simpler):
         raise ValueError(f"its result is invalid: {fault}")
     forget_shapes(simpler)

@@ -9,7 +9,7 @@ from tvm_prep.rules.rule import Replacement, node_rule
 
 @node_rule("Sub")
 def fuse_log_softmax(node: ir.Node, build: Builder) -> Replacement:
-    """Turn `d - log(sum(exp(d)))`, where `d = x - max(x)`, into LogSoftmax."""
+    """Turns a spelled-out log-softmax into one node."""
     shifted, logarithm = made_by(node.inputs[0], "Sub"), made_by(node.inputs[1], "Log")
     total = logarithm and made_by(logarithm.inputs[0], "ReduceSum")
     powers = total and made_by(total.inputs[0], "Exp")
@@ -32,7 +32,10 @@ def _kept_axis(reduction: ir.Node) -> int | None:
 
 @node_rule("LogSoftmax")
 def precise_log_softmax(node: ir.Node, build: Builder) -> Replacement:
-    """Sum the powers without the 1 of the largest. The float32 kernel does so itself."""
+    """Spells out a float64 LogSoftmax so that a log-probability near 0 keeps its digits.
+
+    The float32 kernel does so itself.
+    """
     x, axes = required(node, 0), [attribute(node, "axis", -1)]
     if x.dtype != ir.DataType.DOUBLE:
         return None

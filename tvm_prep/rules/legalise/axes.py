@@ -22,9 +22,9 @@ def _axes(node: ir.Node) -> list[int] | None:
 
 @node_rule("Squeeze", "Unsqueeze")
 def explicit_axes(node: ir.Node, build: Builder) -> Replacement:
-    """Give the axes as a constant input, the one form that every TVM release reads.
+    """Gives Squeeze and Unsqueeze sorted, non-negative axes as a constant input.
 
-    `upgrade_opset` has moved them out of the attribute, which TVM 0.25 ignores on Squeeze.
+    Every TVM release reads that form. TVM 0.25 ignores the attribute on Squeeze.
     """
     axes, given = _axes(node), constant(operand(node, 1))
     if axes is None or (given is not None and given.tolist() == axes):
@@ -34,7 +34,7 @@ def explicit_axes(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Squeeze")
 def conv_1d(node: ir.Node, build: Builder) -> Replacement:
-    """Turn Unsqueeze, Conv with a 1xK or Kx1 kernel, Squeeze into one 1-D Conv."""
+    """Unsqueeze, Conv with a 1xK or Kx1 kernel, Squeeze becomes a 1-D Conv, grouped or not."""
     conv = made_by(node.inputs[0], "Conv")
     lift = conv and made_by(conv.inputs[0], "Unsqueeze")
     if conv is None or lift is None or len(conv.outputs[0].uses()) > 1:
@@ -45,7 +45,7 @@ def conv_1d(node: ir.Node, build: Builder) -> Replacement:
     flat, kept = (0, 1) if axes == [2] else (1, 0)
     pads = attribute(conv, "pads", [0] * 4)
     if kernel[2 + flat] != 1 or any(pads[flat::2]) or conv.outputs[0].is_graph_output():
-        return None
+        return build.decline("the Conv pads or slides along the added axis, or is an output")
     return build.op(
         "Conv",
         lift.inputs[0],

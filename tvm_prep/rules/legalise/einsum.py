@@ -21,16 +21,19 @@ class _Term:
 
 @node_rule("Einsum")
 def einsum_to_matmul(node: ir.Node, build: Builder) -> Replacement:
-    """The importer makes one loop nest over every index, and mistakes implicit outputs."""
+    """Einsum becomes transposes, sums and MatMuls, two operands at a time.
+
+    The importer makes one loop nest over every index, and mistakes implicit outputs.
+    """
     values = [value for value in node.inputs if value is not None]
     shapes = [shape for shape in map(dims_of, values) if shape is not None]
     if len(shapes) < len(values) or (dtype := values[0].dtype) is None:
-        return None
+        return build.decline("the rank or the type of an operand is not known")
     operands, result = _parse(attribute(node, "equation"), list(map(len, shapes)))
     axes = [list(zip(*pair, strict=True)) for pair in zip(operands, shapes, strict=True)]
     for labels, own in zip(operands, axes, strict=True):
         if any(size is None and labels.count(label) > 1 for label, size in own):
-            return None
+            return build.decline("a diagonal runs along an open axis")
     long = {label for own in axes for label, size in own if size != 1}
     lengths: dict[str, ir.Value] = {}
     terms = []

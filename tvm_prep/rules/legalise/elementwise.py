@@ -12,12 +12,12 @@ from tvm_prep.rules.rule import Replacement, node_rule
 
 @node_rule("Dropout")
 def remove_dropout(node: ir.Node, build: Builder) -> Replacement:
-    """Outside training, Dropout passes its input on and its mask is all true."""
+    """Removes inference-time Dropout."""
     x, training = required(node, 0), operand(node, 2)
     if training is not None:
         flag, ratio = constant(training), constant(operand(node, 1))
         if (flag is None or flag.any()) and (ratio is None or ratio.any()):
-            return None
+            return build.decline("it may be in training mode")
     if len(node.outputs) == 1 or not is_used(node.outputs[1]):
         return x
     return [x, build.op("Expand", True, build.op("Shape", x))]
@@ -25,10 +25,13 @@ def remove_dropout(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("CastLike")
 def cast_like_to_cast(node: ir.Node, build: Builder) -> Replacement:
-    """With the type named, a cast of a constant folds."""
+    """CastLike becomes Cast.
+
+    With the type named, a cast of a constant folds.
+    """
     x, dtype = required(node, 0), required(node, 1).dtype
     if dtype is None:
-        return None
+        return build.decline("the type of its data is not known")
     if dtype == x.dtype:
         return x
     return build.op("Cast", x, to=dtype, **node.attributes)
@@ -36,14 +39,20 @@ def cast_like_to_cast(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Cast")
 def drop_idle_cast(node: ir.Node, build: Builder) -> Replacement:
-    """A cast to the type that a value has would make float16 arithmetic round in between."""
+    """Removes a Cast to the type that its input has.
+
+    It would make float16 arithmetic round in between.
+    """
     x = required(node, 0)
     return x if x.dtype == attribute(node, "to") else None
 
 
 @node_rule("Sum", "Mean")
 def sum_to_adds(node: ir.Node, build: Builder) -> Replacement:
-    """The importer copies all operands into one tensor, and refuses differently named sizes."""
+    """Sum and Mean become Adds.
+
+    The importer copies all operands into one tensor, and refuses differently named sizes.
+    """
     values = [value for value in node.inputs if value is not None]
     total = functools.reduce(lambda a, b: build.op("Add", a, b), values)
     if node.op_type == "Sum":
@@ -53,10 +62,13 @@ def sum_to_adds(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Pow")
 def match_pow_types(node: ir.Node, build: Builder) -> Replacement:
-    """TVM raises only a float to a float of the same type."""
+    """Gives Pow two floats of one type.
+
+    TVM raises only a float to a float of the same type.
+    """
     base, exponent = required(node, 0), required(node, 1)
     if base.dtype is None or exponent.dtype is None:
-        return None
+        return build.decline("the type of its data is not known")
     if base.dtype.is_floating_point():
         if base.dtype == exponent.dtype:
             return None
@@ -67,7 +79,10 @@ def match_pow_types(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("IsInf")
 def one_sided_is_inf(node: ir.Node, build: Builder) -> Replacement:
-    """The importer ignores `detect_positive` and `detect_negative`."""
+    """IsInf for one sign becomes Equal.
+
+    The importer ignores `detect_positive` and `detect_negative`.
+    """
     positive, negative = (attribute(node, f"detect_{side}", 1) for side in ("positive", "negative"))
     if positive and negative:
         return None
@@ -79,10 +94,13 @@ def one_sided_is_inf(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("OneHot")
 def one_hot_to_where(node: ir.Node, build: Builder) -> Replacement:
-    """The importer loses the dtype of `values`, and refuses float indices and a vector depth."""
+    """OneHot becomes Equal and Where.
+
+    The importer loses the dtype of `values`, and refuses float indices and a vector depth.
+    """
     indices, depth, values = required(node, 0), constant(node.inputs[1]), required(node, 2)
     if depth is None or indices.shape is None or dtype_of(values) is None:
-        return None
+        return build.decline("its depth, or the rank of its indices, is not known")
     count, rank = int(depth.item()), len(indices.shape) + 1
     axis = attribute(node, "axis", -1) % rank
     classes = np.arange(count).reshape([-1] + [1] * (rank - axis - 1))
@@ -94,7 +112,10 @@ def one_hot_to_where(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Equal")
 def equal_booleans(node: ir.Node, build: Builder) -> Replacement:
-    """TVM's LLVM backend miscompiles a comparison of booleans."""
+    """Equal on booleans becomes Xor and Not.
+
+    TVM's LLVM backend miscompiles a comparison of booleans.
+    """
     if required(node, 0).dtype != ir.DataType.BOOL:
         return None
     return build.op("Not", build.op("Xor", *node.inputs))
@@ -102,10 +123,13 @@ def equal_booleans(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Log1p", "Expm1")
 def log1p_and_expm1(node: ir.Node, build: Builder) -> Replacement:
-    """Kahan's formulas, in which the rounding error of a number near 1 cancels."""
+    """Log1p and Expm1 become formulas that keep tiny arguments.
+
+    They are Kahan's, in which the rounding error of a number near 1 cancels.
+    """
     given = required(node, 0)
     if given.dtype is None:
-        return None
+        return build.decline("the type of its data is not known")
     x = build.widened(given)
     near_one = build.math("Add", x, 1) if node.op_type == "Log1p" else build.op("Exp", x)
     logarithm, excess = build.op("Log", near_one), build.math("Sub", near_one, 1)
@@ -117,7 +141,10 @@ def log1p_and_expm1(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Shrink", "Sign")
 def widen_integer_activation(node: ir.Node, build: Builder) -> Replacement:
-    """The importer makes integers of Shrink's attributes, and needs a -1 for Sign."""
+    """Shrink on integers, and Sign on unsigned ones, run in float64.
+
+    The importer makes integers of Shrink's attributes, and needs a -1 for Sign.
+    """
     x = required(node, 0)
     if (
         x.dtype is None

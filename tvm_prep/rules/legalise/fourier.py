@@ -16,7 +16,10 @@ _LONGEST_PRIME = 4096
 
 @node_rule("DFT")
 def dft_to_matmul(node: ir.Node, build: Builder) -> Replacement:
-    """The importer has no DFT."""
+    """A DFT becomes a MatMul. Above 1,024 points it is first split into shorter ones.
+
+    The importer has no DFT.
+    """
     x, shape = required(node, 0), dims_of(node.inputs[0])
     length, axis = (constant(operand(node, index)) for index in (1, 2))
     if (
@@ -24,16 +27,16 @@ def dft_to_matmul(node: ir.Node, build: Builder) -> Replacement:
         or not (parts := shape[-1])
         or any(v and not v.const_value for v in node.inputs[1:])
     ):
-        return None
+        return build.decline("its rank, length or axis is not known")
     default = attribute(node, "axis", 1 if build.model.opset_imports[""] < 20 else -2)
     along = (default if axis is None else axis.item()) % len(shape)
     inverse, onesided = (attribute(node, name, 0) for name in ("inverse", "onesided"))
     if not (given := shape[along]):
-        return None
+        return build.decline("the axis that it transforms is open")
     mirrored = inverse and onesided
     count = (2 * given - 2 if mirrored else given) if length is None else length.item()
     if not _is_feasible(count):
-        return None
+        return build.decline("its length has a prime factor above 4,096")
     order = [*(i for i in range(len(shape) - 1) if i != along), along, len(shape) - 1]
     x = build.op("Transpose", x, perm=order)
     read = count // 2 + 1 if mirrored else count
@@ -54,17 +57,17 @@ def dft_to_matmul(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("STFT")
 def stft_to_conv(node: ir.Node, build: Builder) -> Replacement:
-    """One strided convolution with the windowed basis. Long frames are gathered instead."""
+    """STFT becomes a strided Conv, or for frames above 1,024 points a Gather and a split DFT."""
     x, window = required(node, 0), operand(node, 2)
     shape, step, length = dims_of(x), constant(node.inputs[1]), constant(operand(node, 3))
     if not shape or len(shape) != 3 or not (parts := shape[2]) or step is None:
-        return None
+        return build.decline("its signal is not of rank 3, or its step is not constant")
     if length is None and operand(node, 3) is not None:
-        return None
+        return build.decline("its frame length is not constant")
     spanned = (dims_of(window) or [None])[0] if window else shape[1]
     count = spanned if length is None else length.item()
     if not count or not _is_feasible(count):
-        return None
+        return build.decline("its frame length is open, or has a prime factor above 4,096")
     bins = count // 2 + 1 if attribute(node, "onesided", 1) else count
     if count > _LONGEST_DIRECT:
         end = build.math("Sub", build.op("Squeeze", build.size(x, 1), [0]), count - 1)

@@ -9,15 +9,22 @@ from onnx_ir.passes import common as passes
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.inference import forget_shapes
 from tvm_prep.graph.nodes import detached, schema_of, sources, subgraphs
-from tvm_prep.ops.forms import untrusted_form
-from tvm_prep.ops.randomness import RANDOM_OPERATORS
-from tvm_prep.ops.support import OPERATORS, Need, steering_operands
+from tvm_prep.ops.record import Need, Trait
+from tvm_prep.ops.table import (
+    has_trait,
+    record_of,
+    steering_operands,
+    untrusted_form,
+)
 from tvm_prep.rules.rule import Replacement, model_rule, node_rule
 
 
 @model_rule
 def inline_functions(model: ir.Model) -> int:
-    """Inline local functions. TVM would run one called `Gelu` as the built-in of that name."""
+    """Inlines local functions, with their default attributes.
+
+    TVM would run one called `Gelu` as the built-in of that name.
+    """
     count = len(model.functions)
     if count:
         passes.InlinePass()(model)
@@ -29,12 +36,17 @@ def inline_functions(model: ir.Model) -> int:
 
 @model_rule
 def expand_operator(model: ir.Model) -> int:
-    """Spell out an operator that TVM lacks or gets wrong, by its definition in the standard."""
-    return sum(node_rule(domain=domain)(_expand)(model) for domain in ("", "ai.onnx.preview"))
+    """Replaces an operator that TVM lacks or gets wrong with its definition in the standard, if it
+    has one: PRelu, Celu, Attention, FlexAttention, LinearAttention, RotaryEmbedding and the windows
+    among them.
+    """
+    return sum(
+        node_rule(domain=domain)(its_definition)(model) for domain in ("", "ai.onnx.preview")
+    )
 
 
-def _expand(node: ir.Node, build: Builder) -> Replacement:
-    if node.op_type in RANDOM_OPERATORS or (node.op_type in OPERATORS and not untrusted_form(node)):
+def its_definition(node: ir.Node, build: Builder) -> Replacement:
+    if has_trait(node, Trait.RANDOM) or (record_of(node).runs_in_tvm and not untrusted_form(node)):
         return None
     schema = schema_of(node, build.model)
     if schema is None or any(value is not None and value.shape is None for value in node.inputs):
@@ -49,7 +61,7 @@ def _expand(node: ir.Node, build: Builder) -> Replacement:
             call.attribute.append(declared.default_value)
     body = _body(schema, call, node, build.model.opset_imports[node.domain])
     if body is None or (node.domain and not _fits_opset(body, build.model.opset_imports[""])):
-        return None
+        return None if body is None else build.decline("it needs another opset")
     present = {name: value for name, value in zip(body.input, node.inputs, strict=False) if value}
     _bind(body.node, {found.name: found for found in call.attribute}, {*body.input} - {*present})
     made = {name for inner in body.node for name in inner.output}
@@ -58,7 +70,7 @@ def _expand(node: ir.Node, build: Builder) -> Replacement:
         str(v.name): v for g in subgraphs(node) for n in g for v in sources(n) if v.graph is not g
     }
     if outer.keys() & {*made, *body.input}:
-        return None
+        return build.decline("a name in its body is taken")
     present |= outer
     wanted = [name for name in body.output[: len(node.outputs)] if name in made]
     inputs, outputs = ([onnx.ValueInfoProto(name=n) for n in names] for names in (present, wanted))

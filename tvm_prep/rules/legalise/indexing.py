@@ -19,10 +19,13 @@ def _steps(build: Builder, x: ir.Value, axis: int, rank: int) -> ir.Value:
 
 @node_rule("ReverseSequence")
 def reverse_sequence_to_gather(node: ir.Node, build: Builder) -> Replacement:
-    """The importer has no ReverseSequence."""
+    """ReverseSequence becomes GatherElements.
+
+    The importer has no ReverseSequence.
+    """
     x, time = required(node, 0), attribute(node, "time_axis", 0)
     if not (rank := len(dims_of(x) or ())):
-        return None
+        return build.decline("the rank of its data is not known")
     lengths = _along(build, required(node, 1), attribute(node, "batch_axis", 1), rank)
     steps = _steps(build, x, time, rank)
     mirrored = build.op("Sub", build.math("Sub", lengths, 1), steps)
@@ -34,10 +37,13 @@ def reverse_sequence_to_gather(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("TensorScatter")
 def tensor_scatter_to_scatter(node: ir.Node, build: Builder) -> Replacement:
-    """The importer has no TensorScatter."""
+    """TensorScatter becomes ScatterElements.
+
+    The importer has no TensorScatter.
+    """
     cache, update, starts = required(node, 0), required(node, 1), operand(node, 2)
     if not (rank := len(dims_of(cache) or ())):
-        return None
+        return build.decline("the rank of its data is not known")
     axis = attribute(node, "axis", -2) % rank
     indices = _steps(build, update, axis, rank)
     if starts is not None:
@@ -50,7 +56,10 @@ def tensor_scatter_to_scatter(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("GatherND", "ScatterND", "Pad")
 def widen_indices(node: ir.Node, build: Builder) -> Replacement:
-    """The importer takes only int64 coordinates, and ONNX's inference only int64 axes of a Pad."""
+    """Casts the int32 indices of GatherND and ScatterND, and the axes of Pad, to int64.
+
+    The importer takes only int64 coordinates, and ONNX's inference only int64 axes of a Pad.
+    """
     place = 3 if node.op_type == "Pad" else 1
     if (indices := operand(node, place)) is None or indices.dtype != ir.DataType.INT32:
         return None
@@ -60,7 +69,10 @@ def widen_indices(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("ScatterElements", "ScatterND")
 def scatter_mean_to_sums(node: ir.Node, build: Builder) -> Replacement:
-    """The importer has no mean. It is a sum over a count, rounded down for integers."""
+    """A scatter with `reduction="mean"` becomes a sum over a count.
+
+    The importer has no mean. For integers it is rounded down.
+    """
     data, indices, updates = (required(node, index) for index in range(3))
     if attribute(node, "reduction") != "mean" or data.dtype is None:
         return None
@@ -76,7 +88,10 @@ def scatter_mean_to_sums(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("ScatterElements", "ScatterND")
 def scatter_booleans_as_bytes(node: ir.Node, build: Builder) -> Replacement:
-    """TVM has no arithmetic on booleans. Their sum is their largest, their product their least."""
+    """A scatter that combines booleans runs on bytes.
+
+    TVM has no arithmetic on booleans.
+    """
     data, indices, updates = (required(node, index) for index in range(3))
     mode = attribute(node, "reduction", "none")
     if data.dtype != ir.DataType.BOOL or mode == "none":

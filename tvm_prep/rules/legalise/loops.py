@@ -21,11 +21,11 @@ def is_short(body: ir.Graph, count: int) -> bool:
 
 @node_rule("Loop")
 def unroll_loop(node: ir.Node, build: Builder) -> Replacement:
-    """Unroll a Loop whose number of iterations follows from constants."""
+    """Unrolls a Loop whose number of iterations follows from constants, up to 2,048 nodes."""
     body, carried = attribute(node, "body"), list(node.inputs[2:])
     count = _iterations(node, build.model)
     if count is None or (count == 0 and len(node.outputs) > len(carried)):
-        return None
+        return build.decline("its number of iterations is not constant, or too large, or 0")
     counter, flag = ((1,) * len(value.shape or ()) for value in body.inputs[:2])
     rows = []
     for step in range(count):
@@ -89,7 +89,7 @@ def _steering_nodes(body: ir.Graph) -> list[ir.Node]:
 
 @node_rule("Scan")
 def unroll_scan(node: ir.Node, build: Builder) -> Replacement:
-    """Unroll a Scan over an axis of known length."""
+    """Unrolls a Scan over an axis of known length, up to 2,048 nodes."""
     body, scans = attribute(node, "body"), attribute(node, "num_scan_inputs")
     carried, scanned = list(node.inputs[:-scans]), node.inputs[-scans:]
     made = len(node.outputs) - len(carried)
@@ -100,7 +100,7 @@ def unroll_scan(node: ir.Node, build: Builder) -> Replacement:
     }
     count = lengths.pop()
     if lengths or not isinstance(count, int) or not count or not is_short(body, count):
-        return None
+        return build.decline("its length is open, or too large, or 0")
     rows = []
     for step in range(count):
         slices = [

@@ -9,17 +9,18 @@ from tvm_prep.errors import UnsupportedError
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.inference import forget_shapes, infer_graph
 from tvm_prep.graph.names import make_names_unique
-from tvm_prep.graph.nodes import attribute, constant, describe, dims_of, first_line, required
+from tvm_prep.graph.nodes import attribute, constant, describe, dims_of, required
 from tvm_prep.graph.parts import copy_node
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.graph.skeleton import standard_skeleton, with_weights
-from tvm_prep.ops.support import OLDEST_OPSET
+from tvm_prep.ops.table import OLDEST_OPSET
+from tvm_prep.report.faults import first_line
 from tvm_prep.rules.rule import Replacement, model_rule, node_rule
 
 
 @model_rule
 def upgrade_opset(model: ir.Model) -> int:
-    """Convert the model to opset 18 if it is older."""
+    """Converts an older model to opset 18."""
     old = model.opset_imports.setdefault("", OLDEST_OPSET)
     if old >= OLDEST_OPSET:
         return 0

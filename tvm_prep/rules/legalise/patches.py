@@ -25,11 +25,16 @@ def _positions(node: ir.Node, lengths: list[int], kernel: list[int]) -> np.ndarr
 
 @node_rule("MaxPool")
 def max_pool_indices(node: ir.Node, build: Builder) -> Replacement:
-    """The importer has no second output. It is an ArgMax over the gathered windows."""
+    """MaxPool's second output becomes an ArgMax over gathered windows.
+
+    The importer has no second output.
+    """
     x, shape = required(node, 0), static_shape(node.inputs[0])
     implicit = attribute(node, "auto_pad", "NOTSET") != "NOTSET" or attribute(node, "ceil_mode")
-    if not any(map(is_used, node.outputs[1:])) or shape is None or implicit:
+    if not any(map(is_used, node.outputs[1:])):
         return None
+    if shape is None or implicit:
+        return build.decline("a dimension is open, or its padding is not explicit")
     lengths = shape[2:]
     table = _positions(node, lengths, attribute(node, "kernel_shape"))
     # A tap in the padding repeats the window's first real one, so it changes no ArgMax.
@@ -50,11 +55,14 @@ def max_pool_indices(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("MaxUnpool")
 def max_unpool_to_scatter(node: ir.Node, build: Builder) -> Replacement:
-    """The importer ignores `output_shape`, and misreads `pads`."""
+    """MaxUnpool becomes ScatterElements.
+
+    The importer ignores `output_shape`, and misreads `pads`.
+    """
     x, given = required(node, 0), constant(operand(node, 2))
     shape = static_shape(node.outputs[0]) if given is None else given.tolist()
     if shape is None or x.dtype is None or (given is None and operand(node, 2) is not None):
-        return None
+        return build.decline("the shape of its output is not known")
     zeros = build.op("Expand", build.constant(0, x), [math.prod(shape)])
     values, indices = (build.op("Reshape", value, [-1]) for value in node.inputs[:2])
     return build.op("Reshape", build.op("ScatterElements", zeros, indices, values), shape)
@@ -62,10 +70,10 @@ def max_unpool_to_scatter(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Col2Im")
 def col2im_to_gather(node: ir.Node, build: Builder) -> Replacement:
-    """Each pixel is the sum of the elements of the blocks that cover it."""
+    """Col2Im becomes a sum of Gathers."""
     x, image, block = required(node, 0), constant(node.inputs[1]), constant(node.inputs[2])
     if image is None or block is None:
-        return None
+        return build.decline("its image or block shape is not constant")
     pixel = _positions(node, image.tolist(), block.tolist()).ravel()
     order = np.argsort(pixel, kind="stable")[np.count_nonzero(pixel < 0) :]
     layer = np.arange(order.size) - np.searchsorted(pixel[order], pixel[order])

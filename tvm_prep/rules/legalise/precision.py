@@ -4,30 +4,23 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import made_by, required, subgraphs
-from tvm_prep.ops.support import OPERATORS
+from tvm_prep.ops.record import Trait
+from tvm_prep.ops.table import has_trait, record_of
 from tvm_prep.rules.rule import Replacement, node_rule
 
-# These take a type from an operand or an attribute, or do not read the elements at all.
-_KEEP_THEIR_TYPES = frozenset(
-    {
-        "BitCast",
-        "Cast",
-        "CastLike",
-        "DequantizeLinear",
-        "EyeLike",
-        "Identity",
-        "QuantizeLinear",
-        "Shape",
-        "Size",
-    }
-)
 _OURS = "tvm_prep.narrowed"
 
 
-@node_rule(*(OPERATORS - _KEEP_THEIR_TYPES))
+@node_rule()
 def compute_in_float32(node: ir.Node, build: Builder) -> Replacement:
-    """TVM also accumulates in float16, which overflows or stalls. The interface stays float16."""
+    """float16 and bfloat16 arithmetic runs in float32, as in ONNX Runtime on a CPU. Inputs and
+    outputs keep their dtype.
+
+    TVM also accumulates in float16, which overflows or stalls.
+    """
     if not any(map(_is_half, node.inputs)) or list(subgraphs(node)):
+        return None
+    if not record_of(node).runs_in_tvm or has_trait(node, Trait.KEEPS_TYPES):
         return None
 
     def widened(value: ir.Value) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Reductions and TopK in forms that the importer refuses or gets wrong."""
+"""Reductions in forms that the importer refuses or gets wrong."""
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +18,10 @@ _WITHOUT_AXES = {
 
 @node_rule(*_WITHOUT_AXES)
 def reduce_over_no_axes(node: ir.Node, build: Builder) -> Replacement:
-    """With `noop_with_empty_axes` the importer skips the squaring or the logarithm too."""
+    """A reduction over no axes becomes what is left of it, such as a square.
+
+    With `noop_with_empty_axes` the importer skips the squaring or the logarithm too.
+    """
     x, axes = required(node, 0), operand(node, 1)
     if not attribute(node, "noop_with_empty_axes", 0) or not (axes is None or dims_of(axes) == [0]):
         return None
@@ -28,7 +31,10 @@ def reduce_over_no_axes(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("ReduceMax", "ReduceMin", "ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 def widen_reduction(node: ir.Node, build: Builder) -> Replacement:
-    """TVM has no largest boolean, and no mean, root or logarithm of integers."""
+    """Reduces booleans as integers, and takes means of integers as floats.
+
+    TVM has no largest boolean, and no mean, root or logarithm of integers.
+    """
     x = required(node, 0)
     extreme = node.op_type in ("ReduceMax", "ReduceMin")
     if x.dtype is None or not (x.dtype == ir.DataType.BOOL if extreme else x.dtype.is_integer()):
@@ -37,27 +43,12 @@ def widen_reduction(node: ir.Node, build: Builder) -> Replacement:
     return build.op("Cast", build.copy(wide, *node.inputs[1:])[0], to=x.dtype)
 
 
-@node_rule("TopK")
-def sort_top_k(node: ir.Node, build: Builder) -> Replacement:
-    """`sorted=0` allows any order, and the importer knows only the sorted one."""
-    return None if attribute(node, "sorted", 1) else build.copy(sorted=None)
-
-
-@node_rule("TopK")
-def widen_top_k(node: ir.Node, build: Builder) -> Replacement:
-    """TVM sorts no narrow or unsigned integers."""
-    x = key = required(node, 0)
-    if x.dtype in (None, ir.DataType.INT32, ir.DataType.INT64) or x.dtype.is_floating_point():
-        return None
-    if x.dtype == ir.DataType.UINT64:  # With its top bit flipped, it sorts as a signed number.
-        key = build.math("BitwiseXor", x, 1 << 63)
-    _, indices = build.copy(build.cast(key, ir.DataType.INT64), node.inputs[1])
-    return [build.op("GatherElements", x, indices, axis=attribute(node, "axis", -1)), indices]
-
-
 @node_rule("ReduceLogSumExp")
 def shift_log_sum_exp(node: ir.Node, build: Builder) -> Replacement:
-    """The importer subtracts the largest element even if that is infinite."""
+    """Spells out ReduceLogSumExp so that infinities give infinities.
+
+    The importer subtracts the largest element even if that is infinite.
+    """
     x, axes = required(node, 0), node.inputs[1:]
     if x.dtype is None or not x.dtype.is_floating_point():
         return None
@@ -72,5 +63,8 @@ def shift_log_sum_exp(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule(*_WITHOUT_AXES, *(f"Reduce{kind}" for kind in ("Max", "Mean", "Min", "Prod", "Sum")))
 def drop_empty_axes(node: ir.Node, build: Builder) -> Replacement:
-    """An empty list of axes means the same as none, and TVM cannot hold an empty constant."""
+    """Removes an empty list of axes from a reduction.
+
+    An empty list of axes means the same as none, and TVM cannot hold an empty constant.
+    """
     return build.copy(node.inputs[0]) if dims_of(operand(node, 1)) == [0] else None

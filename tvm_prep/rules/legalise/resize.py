@@ -5,14 +5,17 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import attribute, dims_of, dtype_of, operand, required
-from tvm_prep.ops.forms import untrusted_form
+from tvm_prep.ops.table import untrusted_form
 from tvm_prep.rules.legalise.interpolation import Axis, nearest_indices, outside, resized_axes, taps
 from tvm_prep.rules.rule import Replacement, node_rule
 
 
 @node_rule("Resize")
 def fill_resize_roi(node: ir.Node, build: Builder) -> Replacement:
-    """Give a missing or empty `roi` the whole image. Some TVM releases cannot do without it."""
+    """Fills a missing or empty `roi`.
+
+    Some TVM releases cannot do without it.
+    """
     roi, shape = operand(node, 1), dims_of(node.inputs[0])
     if shape is None or not (roi is None or dims_of(roi) == [0]):
         return None
@@ -22,10 +25,16 @@ def fill_resize_roi(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Resize")
 def rewrite_resize(node: ir.Node, build: Builder) -> Replacement:
-    """The importer is right only for whole factors on the spatial axes, given as `scales`."""
+    """Nearest and linear Resize by whole spatial factors get one plain form. Every other form
+    becomes weighted Gathers.
+
+    The importer is right only for whole factors on the spatial axes, given as `scales`.
+    """
     x = required(node, 0)
-    if not untrusted_form(node) or (axes := resized_axes(node)) is None:
+    if not untrusted_form(node):
         return None
+    if (axes := resized_axes(node)) is None:
+        return build.decline("an axis that it resizes is open, or its target is not constant")
     if not axes:
         return x
     mode = attribute(node, "mode", "nearest")
@@ -33,7 +42,7 @@ def rewrite_resize(node: ir.Node, build: Builder) -> Replacement:
         return plain
     dtype = dtype_of(x)
     if dtype is None or (mode != "nearest" and dtype.kind != "f"):
-        return None
+        return build.decline("it interpolates integers")
     rank = len(dims_of(x) or ())
     # Shrinking first keeps the tensors in between small.
     for axis in sorted(axes, key=lambda axis: axis.scale):
@@ -43,20 +52,6 @@ def rewrite_resize(node: ir.Node, build: Builder) -> Replacement:
             fill = build.constant(attribute(node, "extrapolation_value", 0.0), x)
             x = build.op("Where", _along(mask, axis, rank), fill, x)
     return x
-
-
-@node_rule("RoiAlign")
-def scale_rois(node: ir.Node, build: Builder) -> Replacement:
-    """The importer shifts boxes by half a pixel before it scales them, not after."""
-    x, rois, batches = (required(node, index) for index in range(3))
-    scale = attribute(node, "spatial_scale", 1.0)
-    if (
-        scale == 1
-        or attribute(node, "coordinate_transformation_mode", "half_pixel") != "half_pixel"
-    ):
-        return None
-    scaled = build.op("Mul", rois, build.constant(scale, rois))
-    return build.copy(x, scaled, batches, spatial_scale=None)
 
 
 def _as_plain_resize(node: ir.Node, axes: list[Axis], build: Builder) -> ir.Value | None:

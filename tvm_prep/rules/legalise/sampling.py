@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import attribute, dims_of, operand, required, static_shape
-from tvm_prep.ops.forms import untrusted_form
+from tvm_prep.ops.table import untrusted_form
 from tvm_prep.rules.rule import Replacement, node_rule
 
 _CUBIC = -0.75
@@ -19,11 +19,16 @@ Tap = tuple[ir.Value, ir.Value | None]  # a whole position along one axis, and i
 
 @node_rule("GridSample")
 def grid_sample_to_gathers(node: ir.Node, build: Builder) -> Replacement:
-    """The importer is right only for linear sampling of images, without reflection."""
+    """Every GridSample but a linear, zero-padded one of float32 images becomes weighted GatherNDs.
+
+    The importer is right only for linear sampling of images, without reflection.
+    """
     x, grid = required(node, 0), required(node, 1)
     shape: Any = dims_of(x)
-    if not untrusted_form(node) or not shape or None in shape[1:] or None in (x.dtype, grid.dtype):
+    if not untrusted_form(node):
         return None
+    if not shape or None in shape[1:] or None in (x.dtype, grid.dtype):
+        return build.decline("the size or the type of its image is not known")
     mode = attribute(node, "mode", "linear").removeprefix("bi")
     padding, corners = attribute(node, "padding_mode", "zeros"), attribute(node, "align_corners", 0)
     real = ir.DataType.DOUBLE if ir.DataType.DOUBLE in (x.dtype, grid.dtype) else ir.DataType.FLOAT
@@ -48,11 +53,11 @@ def grid_sample_to_gathers(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("DeformConv")
 def deform_conv_to_gathers(node: ir.Node, build: Builder) -> Replacement:
-    """Sample each tap of the kernel into channels of its own, then convolve with a 1x1 kernel."""
+    """DeformConv becomes weighted GatherNDs and a 1x1 Conv."""
     x, weights, offsets = (required(node, index) for index in range(3))
     shape, filters, moved = map(static_shape, (x, weights, offsets))
     if shape is None or filters is None or moved is None:
-        return None
+        return build.decline("a dimension is open")
     (batch, channels, *lengths), kernel, space = shape, filters[2:], moved[2:]
     rank, groups, count = len(lengths), attribute(node, "offset_group", 1), math.prod(kernel)
     strides, gaps = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))

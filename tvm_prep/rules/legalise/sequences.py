@@ -18,7 +18,7 @@ from tvm_prep.rules.rule import Replacement, node_rule
     "ConcatFromSequence",
 )
 def unpack_sequence(node: ir.Node, build: Builder) -> Replacement:
-    """Follow a sequence's elements from where it is made to where it is read."""
+    """Turns sequences of known length into plain tensors."""
     if node.op_type == "SplitToSequence":
         parts = _parts(node, build)
         return build.op("SequenceConstruct", *parts) if parts else None
@@ -26,7 +26,7 @@ def unpack_sequence(node: ir.Node, build: Builder) -> Replacement:
         node.inputs[0], "SequenceEmpty"
     )
     if source is None:
-        return None
+        return build.decline("the elements of its sequence are not known")
     items = list(source.inputs)
     if node.op_type == "SequenceLength":
         return build.constant(len(items))
@@ -39,10 +39,10 @@ def unpack_sequence(node: ir.Node, build: Builder) -> Replacement:
     position = len(items) if inserts else -1
     if (given := operand(node, 2 if inserts else 1)) is not None:
         if (known := constant(given)) is None:
-            return None
+            return build.decline("its position is not constant")
         position = known.item()
     if not -len(items) <= position < len(items) + inserts:
-        return None
+        return build.decline("its position lies outside the sequence")
     if node.op_type == "SequenceAt":
         return items[position]
     if inserts:
@@ -56,17 +56,17 @@ def unpack_sequence(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("SequenceMap")
 def expand_sequence_map(node: ir.Node, build: Builder) -> Replacement:
-    """Apply the body to each element of sequences whose elements are known."""
+    """Applies the body of a SequenceMap to each element of a sequence of known length."""
     body, made = attribute(node, "body"), [made_by(v, "SequenceConstruct") for v in node.inputs]
     pairs = list(zip(node.inputs, made, strict=True))
     if any(
         source is None and not isinstance(required(node, i).type, ir.TensorType)
         for i, source in enumerate(made)
     ):
-        return None
+        return build.decline("the elements of a sequence are not known")
     lengths = {len(source.inputs) for source in made if source is not None}
     if len(lengths) != 1 or not is_short(body, count := lengths.pop()):
-        return None
+        return build.decline("its sequences differ in length, or are too long")
     rows = [
         build.inline(body, [source.inputs[i] if source else value for value, source in pairs])
         for i in range(count)

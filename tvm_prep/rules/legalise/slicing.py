@@ -22,7 +22,10 @@ def consecutive_slices(
 
 @node_rule("Split")
 def split_to_slices(node: ir.Node, build: Builder) -> Replacement:
-    """Turn a Split of known sizes into Slices. The importer fails on uneven and one-part splits."""
+    """A Split of known sizes becomes Slices.
+
+    The importer fails on uneven and one-part splits.
+    """
     x, axis, count = required(node, 0), attribute(node, "axis", 0), len(node.outputs)
     if count == 1:
         return x
@@ -31,7 +34,7 @@ def split_to_slices(node: ir.Node, build: Builder) -> Replacement:
         return consecutive_slices(build, x, axis, given.tolist())
     unsized = operand(node, 1) is None or given is not None
     if not unsized or shape is None or (length := shape[axis]) is None:
-        return None
+        return build.decline("the sizes of its parts are not known")
     part = -(-length // count)
     return consecutive_slices(
         build, x, axis, [max(min(part, length - index * part), 0) for index in range(count)]
@@ -40,7 +43,10 @@ def split_to_slices(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Pad")
 def crop_negative_pads(node: ir.Node, build: Builder) -> Replacement:
-    """A negative amount crops, which the importer's Pad cannot."""
+    """Negative Pad amounts become a Slice.
+
+    A negative amount crops, which the importer's Pad cannot.
+    """
     x, pads, axes = required(node, 0), constant(node.inputs[1]), operand(node, 3)
     if pads is None or pads.min(initial=0) >= 0:
         return None
@@ -56,7 +62,10 @@ def crop_negative_pads(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Pad")
 def wide_pad_to_gather(node: ir.Node, build: Builder) -> Replacement:
-    """The importer reflects or wraps only once. A pad wider than its axis needs more."""
+    """A reflecting or wrapping Pad wider than its axis becomes Gathers.
+
+    The importer reflects or wraps only once.
+    """
     x, mode = required(node, 0), attribute(node, "mode", "constant")
     pads, shape, axes = constant(node.inputs[1]), static_shape(x), constant(operand(node, 3))
     if mode not in ("reflect", "wrap") or pads is None or shape is None or pads.min() < 0:
@@ -75,7 +84,10 @@ def wide_pad_to_gather(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Slice")
 def clamp_backward_slice(node: ir.Node, build: Builder) -> Replacement:
-    """Going backwards from before the first element, ONNX takes that element and TVM nothing."""
+    """Brings the bounds of a Slice with a negative step into range.
+
+    Going backwards from before the first element, ONNX takes that element and TVM nothing.
+    """
     starts, axes, steps = (constant(operand(node, index)) for index in (1, 3, 4))
     shape = dims_of(node.inputs[0])
     if starts is None or steps is None or shape is None or (axes is None and operand(node, 3)):
@@ -92,6 +104,6 @@ def clamp_backward_slice(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Concat")
 def drop_empty_operands(node: ir.Node, build: Builder) -> Replacement:
-    """Leave empty tensors out of a Concat."""
+    """Leaves empty tensors out of a Concat."""
     kept = [value for value in node.inputs if 0 not in (static_shape(value) or ())]
     return build.copy(*kept) if 0 < len(kept) < len(node.inputs) else None

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import attribute, dims_of, is_used, required
-from tvm_prep.ops.forms import untrusted_form
+from tvm_prep.ops.table import untrusted_form
 from tvm_prep.rules.rule import Replacement, node_rule
 
 
@@ -17,7 +17,11 @@ def _moments(build: Builder, x: ir.Value, axes: list[int]) -> tuple[ir.Value, ir
 
 @node_rule("LayerNormalization")
 def layer_norm_statistics(node: ir.Node, build: Builder) -> Replacement:
-    """The importer returns placeholders for the mean and inverse deviation, and has no float64."""
+    """Computes the mean and inverse deviation outputs of LayerNormalization, and all of it for
+    float64.
+
+    The importer returns placeholders for the mean and inverse deviation, and has no float64.
+    """
     x, rank = required(node, 0), len(dims_of(node.inputs[0]) or ())
     is_double = x.dtype == ir.DataType.DOUBLE
     if not rank or not (is_double or any(map(is_used, node.outputs[1:]))):
@@ -38,7 +42,7 @@ def layer_norm_statistics(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("BatchNormalization")
 def batch_norm_in_training(node: ir.Node, build: Builder) -> Replacement:
-    """Normalise by the batch's own statistics, and move the running ones towards them."""
+    """Spells out BatchNormalization in training mode."""
     x, rank = required(node, 0), len(dims_of(node.inputs[0]) or ())
     if rank < 2 or not attribute(node, "training_mode", 0):
         return None
@@ -58,7 +62,10 @@ def batch_norm_in_training(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("LpNormalization")
 def spell_out_lp_normalization(node: ir.Node, build: Builder) -> Replacement:
-    """The importer lacks it. A vector of zeros stays zero."""
+    """Spells out LpNormalization.
+
+    The importer lacks it. A vector of zeros stays zero.
+    """
     x, order = required(node, 0), attribute(node, "p", 2)
     if x.dtype is None or order not in (1, 2):
         return None
@@ -70,7 +77,10 @@ def spell_out_lp_normalization(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("LRN")
 def spell_out_lrn(node: ir.Node, build: Builder) -> Replacement:
-    """The importer takes only odd windows over float32 images."""
+    """Spells out an LRN with an even size, or of another rank or dtype than float32 images.
+
+    The importer takes only odd windows over float32 images.
+    """
     x, size = required(node, 0), attribute(node, "size")
     if not untrusted_form(node) or x.dtype is None:
         return None

@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
-from tvm_prep.graph.evaluation import counts_overhang
 from tvm_prep.graph.nodes import attribute, dims_of, dtype_of, operand, required
 from tvm_prep.rules.rule import Replacement, node_rule
 
@@ -70,22 +69,29 @@ def _halves(totals: list[int], extra_at_end: bool) -> list[int]:
 
 @node_rule("Conv", "MaxPool", "AveragePool", "LpPool")
 def explicit_padding(node: ir.Node, build: Builder) -> Replacement:
-    """Replace `auto_pad` and `ceil_mode`, which the importer misreads, with full-length `pads`."""
+    """Replaces `auto_pad` and `ceil_mode` of Conv and the pools with full-length `pads`.
+
+    The importer misreads both.
+    """
     automatic = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
     ceil = attribute(node, "ceil_mode", 0)
     window = _Window.of(node)
-    if not (automatic or ceil) or window is None or (pads := window.pads(node)) is None:
+    if not (automatic or ceil):
         return None
+    if window is None or (pads := window.pads(node)) is None:
+        return build.decline("its padding depends on an open size")
     rank, x = len(window.kernel), required(node, 0)
     if node.op_type != "Conv" and any(skipped := window.skipped(node)):
         if len(node.outputs) > 1 or build.model.opset_imports[""] < 10:
-            return None  # The indices would count from the cropped corner.
+            return build.decline("its padding crops the input, which would shift its indices")
         x = build.op("Slice", x, skipped, [_TO_THE_END] * rank, list(range(2, rank + 2)))
     extra = _overhang(window, pads) if ceil else [0] * rank
     if extra is None:
-        return build.copy(auto_pad=None, pads=pads) if automatic else None
+        if automatic:
+            return build.copy(auto_pad=None, pads=pads)
+        return build.decline("its last window depends on an open size")
     changes = {"auto_pad": None, "ceil_mode": None}
-    if any(extra) and attribute(node, "count_include_pad", 0) and not counts_overhang(node):
+    if any(extra) and attribute(node, "count_include_pad", 0) and not _averages_whole_windows(node):
         # The padding counts towards the average, and the overhang does not.
         x, pads = _pad(build, x, pads, 0), [0] * 2 * rank
         changes["count_include_pad"] = None
@@ -123,14 +129,17 @@ def _pad(build: Builder, x: ir.Value, pads: list[int], fill: float) -> ir.Value:
 
 @node_rule("ConvTranspose")
 def explicit_transposed_padding(node: ir.Node, build: Builder) -> Replacement:
-    """Replace `output_shape`, which the importer ignores, and `auto_pad` with `pads`."""
+    """Replaces `auto_pad` and `output_shape` of ConvTranspose with `pads`.
+
+    The importer ignores `output_shape`.
+    """
     mode, wanted = attribute(node, "auto_pad", "NOTSET"), attribute(node, "output_shape")
     window = _Window.of(node)
     if window is None or (mode == "NOTSET" and wanted is None):
         return None
     rank = len(window.kernel)
     if wanted is not None and None in window.lengths:
-        return None
+        return build.decline("its padding depends on an open size")
     grown = attribute(node, "output_padding", [0] * rank)
     totals = []
     for axis, (span, stride) in enumerate(zip(window.spans, window.strides, strict=True)):
@@ -142,3 +151,8 @@ def explicit_transposed_padding(node: ir.Node, build: Builder) -> Replacement:
     grown = [size + max(-total, 0) for size, total in zip(grown, totals, strict=True)]
     pads = _halves([max(total, 0) for total in totals], extra_at_end=mode == "SAME_UPPER")
     return build.copy(auto_pad=None, output_shape=None, pads=pads, output_padding=grown)
+
+
+def _averages_whole_windows(node: ir.Node) -> bool:
+    """With no `pads`, the standard's tests average over all of a `ceil_mode` window."""
+    return "pads" not in node.attributes and attribute(node, "auto_pad", "NOTSET") == "NOTSET"

@@ -17,7 +17,7 @@ EXPANSIONS = {
 
 @model_rule
 def expand_microsoft_operators(model: ir.Model) -> int:
-    """Spell out the operators that ONNX Runtime's optimisers and quantisers leave in a model."""
+    """Spells out the operators that ONNX Runtime's optimisers and quantisers leave in a model."""
     return expand_all(model, EXPANSIONS)
 
 

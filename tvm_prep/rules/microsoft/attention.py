@@ -45,12 +45,14 @@ def _kept(call: Call, mask: ir.Value, batch: int | None, keys: ir.Value) -> ir.V
     """Which keys count, from any form of mask. The result broadcasts against the scores."""
     op, rank, mask = call.op, call.rank(mask), call.cast(mask, _INT64)
     if rank > 1:
-        call.require(rank <= 3)
+        call.require(rank <= 3, "its mask has more than three axes")
         return op("Unsqueeze", op("Greater", mask, 0), [1, 2] if rank == 2 else [1])
     limits, length = op("Unsqueeze", mask, [1, 2, 3]), call.shape(mask)[0]
     if length == batch and (batch is not None or mask.shape == _batch_shape(call)):
         return op("Less", keys, limits)
-    call.require(batch is not None and length == 2 * batch)
+    call.require(
+        batch is not None and length == 2 * batch, "the length of its mask does not fit the batch"
+    )
     assert batch is not None
     ends, starts = call.part(limits, 0, batch, 0), call.part(limits, batch, 2 * batch, 0)
     return op("And", op("Less", keys, ends), op("GreaterOrEqual", keys, starts))
@@ -120,10 +122,13 @@ def _quantised_attention(call: Call) -> Replacement:
 @EXPANSIONS.of("MultiHeadAttention", reads=_COMMON)
 def _multi_head_attention(call: Call) -> Replacement:
     query, key, value, bias, mask, attention_bias, *past = call.operands(8)
-    call.require(key and value and call.rank(query) == 3)
+    call.require(key and value and call.rank(query) == 3, "its queries, keys and values are packed")
     count = call.get("num_heads")
     if call.rank(key) == 4:  # Cross attention on keys and values that are already in heads.
-        call.require(not any(past) and not call.wants(1) and not call.wants(2))
+        call.require(
+            not any(past) and not call.wants(1) and not call.wants(2),
+            "its keys come in heads, and it has a cache",
+        )
         shift = bias and call.part(bias, 0, call.length(query, 2), 0)
         heads = [_split_heads(call, call.plus(query, shift), count), key, value]
     else:
@@ -187,7 +192,7 @@ def _rotary_embedding(call: Call) -> Replacement:
 )
 def _group_query_attention(call: Call) -> Replacement:
     query, key, value, past_key, past_value, last, total, *tables, positions = call.operands(10)
-    call.require(call.get("smooth_softmax", 0) != 1)
+    call.require(call.get("smooth_softmax", 0) != 1, "it has a smooth softmax")
     op, counts = call.op, [call.get("num_heads"), *[call.get("kv_num_heads")] * 2]
     if key is None:
         size = call.length(query, 2) // sum(counts)
@@ -201,7 +206,7 @@ def _group_query_attention(call: Call) -> Replacement:
     start = op("Where", op("Equal", total, tokens), 0, op("Sub", lengths, tokens))
     places = op("Add", start, call.count_to(tokens))
     if call.get("do_rotary"):
-        call.require(positions is None)
+        call.require(positions is None, "it rotates by given positions")
         interleaved = call.get("rotary_interleaved")
         query, key = (_rotated(call, x, places, tables, interleaved) for x in (query, key))
     slots = call.count_to(op("Max", total, call.extent(past_key, 2)) if past_key else total)

@@ -67,7 +67,7 @@ def _matmul(call: Call) -> Replacement:
 )
 def _gemm(call: Call) -> Replacement:
     name = call.get("activation")
-    call.require(name in _ACTIVATIONS)
+    call.require(name in _ACTIVATIONS, "its activation is not known")
     attributes = {key: call.get(key) for key in ("alpha", "beta", "transA", "transB")}
     product = call.op("Gemm", *filter(None, call.operands(3)), **attributes)
     parameters = {key: call.get(f"activation_{key}") for key in _ACTIVATIONS[name]}
@@ -84,7 +84,7 @@ def _conv(call: Call) -> Replacement:
         return result
     if name == "Clip":
         return call.op(name, result, *parameters)
-    call.require(name in _ACTIVATIONS)
+    call.require(name in _ACTIVATIONS, "its activation is not known")
     return call.op(name, result, **dict(zip(_ACTIVATIONS[name], parameters, strict=False)))
 
 

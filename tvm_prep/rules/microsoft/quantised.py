@@ -87,7 +87,10 @@ def _softmax(call: Call) -> Replacement:
 def _average_pool(call: Call) -> Replacement:
     x, x_scale, x_zero, scale, zero = call.operands(5)
     # With both, ONNX Runtime counts the overhang too, which AveragePool does not.
-    call.require(not (call.get("ceil_mode") and call.get("count_include_pad")))
+    call.require(
+        not (call.get("ceil_mode") and call.get("count_include_pad")),
+        "it has both ceil_mode and count_include_pad",
+    )
     real, last, rank = _real(call, x, x_scale, x_zero), call.get("channels_last"), call.rank(x)
     if last:
         real = call.op("Transpose", real, perm=[0, rank - 1, *range(1, rank - 1)])
@@ -132,7 +135,9 @@ def _gemm(call: Call) -> Replacement:
     b = call.op("Transpose", b) if call.get("transB") else b
     total = call.plus(integer_matmul(call, a, a_zero, b, b_zero), bias)
     step = call.op("Mul", call.times(a_scale, call.get("alpha", 1.0)), b_scale)
-    call.require((scale is None) == (zero is None))
+    call.require(
+        (scale is None) == (zero is None), "its output has only one of a scale and a zero point"
+    )
     if scale is None:
         return call.op("Mul", call.cast(total), step)
     return requantised(call, total, step, *_scalars(call, scale, zero))
@@ -168,7 +173,7 @@ def _matmul_n_bits(call: Call) -> Replacement:
     """`accuracy_level` only permits less precision than float32."""
     a, packed, scales, zeros, groups, bias = call.operands(6)
     depth, columns, bits = call.get("K"), call.get("N"), call.get("bits", 4)
-    call.require(bits in (2, 4, 8))
+    call.require(bits in (2, 4, 8), "its weights do not have 2, 4 or 8 bits")
     blocks = call.known(groups)[:depth] if groups else np.arange(depth) // call.get("block_size")
     levels = _unpacked(call.known(packed).reshape(columns, -1), bits)[:, :depth]
     zero: Any = 2 ** (bits - 1)
@@ -189,7 +194,9 @@ def _gather_blocks(call: Call) -> Replacement:
     block, shape = call.get("block_size", 128), call.known(scales).shape
     zero = None if zeros is None else call.known(zeros)
     if table.dtype == np.uint8:
-        call.require(bits in (2, 4, 8) and blocked == rank - 1)
+        call.require(
+            bits in (2, 4, 8) and blocked == rank - 1, "its table is packed in another way"
+        )
         table = _unpacked(table, bits)
         zero = np.full(shape, 2 ** (bits - 1)) if zero is None else _unpacked(zero, bits)
         zero = zero[..., : shape[-1]]

@@ -35,7 +35,9 @@ def repeated(call: Call, parameter: ir.Value, axis: int, block: int, length: int
 
 def centred(call: Call, levels: ir.Value, zero: ir.Value | None) -> ir.Value:
     """The levels less their zero point."""
-    call.require(levels.dtype is not None and levels.dtype.is_integer())
+    call.require(
+        levels.dtype is not None and levels.dtype.is_integer(), "its levels are not integers"
+    )
     if zero is None or _is_zero(zero):
         return call.cast(levels)
     return call.op("Sub", call.cast(levels), call.cast(zero))
@@ -56,9 +58,12 @@ def saturated(
     call: Call, steps: ir.Value, zero: ir.Value | None, dtype: ir.DataType | None
 ) -> ir.Value:
     """Round half to even, then add the zero point, then clamp."""
-    call.require(dtype is not None and dtype.is_integer())
+    call.require(dtype is not None and dtype.is_integer(), "its levels are not integers")
     assert dtype is not None
-    call.require(call.model.opset_imports[""] >= _FIRST_OPSET_WITH_WIDTH.get(dtype.bitwidth, 1e9))
+    call.require(
+        call.model.opset_imports[""] >= _FIRST_OPSET_WITH_WIDTH.get(dtype.bitwidth, 1e9),
+        "the model's opset lacks integers of this width",
+    )
     levels = call.op("Round", steps)
     if zero is not None and not _is_zero(zero):
         levels = call.op("Add", levels, call.cast(zero))

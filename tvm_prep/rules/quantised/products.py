@@ -27,7 +27,7 @@ def integer_matmul(
     call: Call, a: ir.Value, a_zero: ir.Value | None, b: ir.Value, b_zero: ir.Value | None
 ) -> ir.Value:
     """The int32 product. A zero point may be for each row of `a`, or each column of `b`."""
-    call.require(a.dtype in _BYTES and b.dtype in _BYTES)
+    call.require(a.dtype in _BYTES and b.dtype in _BYTES, "its factors are not bytes")
     axis = -min(call.rank(b), 2)
     depth = call.shape(b)[axis] or call.shape(a)[-1]
     b = centred(call, b, along(call, b_zero))
@@ -73,7 +73,7 @@ def integer_conv(
     call: Call, x: ir.Value, x_zero: ir.Value | None, w: ir.Value, w_zero: ir.Value | None
 ) -> ir.Value:
     """The int32 convolution. Padding stands for the zero point, so it is zero once centred."""
-    call.require(x.dtype in _BYTES and w.dtype in _BYTES)
+    call.require(x.dtype in _BYTES and w.dtype in _BYTES, "its factors are not bytes")
     filters, depth, *kernel = (call.length(w, axis) for axis in range(call.rank(w)))
     taps = math.prod(kernel)
     x = centred(call, x, along(call, x_zero, len(kernel)))

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import attribute, is_used, made_by, required
-from tvm_prep.rules.expansion import FLOAT, MICROSOFT, Call, Expansions, expand_all
+from tvm_prep.ops.record import MICROSOFT
+from tvm_prep.rules.expansion import FLOAT, Call, Expansions, expand_all
 from tvm_prep.rules.quantised.levels import (
     LOSSLESS,
     along,
@@ -25,19 +26,22 @@ _STANDARD, _BOTH = ("",), ("", MICROSOFT)
 
 @model_rule
 def expand_quantised_operators(model: ir.Model) -> int:
-    """Spell out the standard's quantised operators in float32 arithmetic on their levels."""
+    """Spells out the standard's quantised operators."""
     return expand_all(model, {key: found for key, found in EXPANSIONS.items() if not key[0]})
 
 
 @node_rule("Cast")
 def keep_levels_in_float32(node: ir.Node, build: Builder) -> Replacement:
-    """Levels that one expansion narrows and the next widens need never be integers."""
+    """Drops the round trip through an integer type between two quantised operators."""
     return _wide_levels(node) if attribute(node, "to") == FLOAT else None
 
 
 @node_rule("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze")
 def move_levels_in_float32(node: ir.Node, build: Builder) -> Replacement:
-    """Narrow levels after an operator that only picks or moves them. Fast pooling is float32."""
+    """Runs MaxPool and reshapes on levels before they are narrowed to integers.
+
+    Fast pooling is float32.
+    """
     wide = _wide_levels(node)
     if wide is None or any(map(is_used, node.outputs[1:])):
         return None
@@ -68,7 +72,9 @@ def _spread(call: Call, x: ir.Value, parameter: ir.Value | None) -> Any:
 )
 def _quantize(call: Call) -> Replacement:
     x, scale, zero = call.operands(3)
-    call.require(call.get("precision", 0) in (0, FLOAT))
+    call.require(
+        call.get("precision", 0) in (0, FLOAT), "it divides in another precision than float32"
+    )
     dtype = zero.dtype if zero else ir.DataType(call.get("output_dtype") or ir.DataType.UINT8)
     scale, zero = _spread(call, x, call.cast(scale)), _spread(call, x, zero)
     return quantised(call, call.cast(x), scale, zero, dtype)

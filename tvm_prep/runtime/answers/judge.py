@@ -8,6 +8,7 @@ import numpy as np
 
 from tvm_prep.errors import PrepError, VerificationError
 from tvm_prep.report.record import OutputCheck, Verification
+from tvm_prep.report.trace import log
 from tvm_prep.runtime.answers.compare import Tolerance, largest, largest_error, mismatch
 from tvm_prep.runtime.answers.ties import explained_by_ties
 
@@ -80,7 +81,8 @@ class Judge:
         try:
             for case in self._cases:
                 self._compare(run, case, "model", "")
-        except VerificationError:
+        except VerificationError as error:
+            log.debug("%s", error)
             return False
         return True
 

@@ -1,17 +1,15 @@
 """RNN, GRU and LSTM as one matrix product over all steps, then a loop over the steps."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
-from tvm import relax, tirx
+from tvm import relax
 
-from tvm_prep.cpu.kernels import recurrence
-from tvm_prep.cpu.kernels.recurrence import ACTIVATIONS, CELL, HIDDEN, Activation, Recurrence
-from tvm_prep.cpu.kernels.vector_math import real
-from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.cpu.kernels.recurrence import Activation, recurrence
 from tvm_prep.graph.nodes import attribute
+from tvm_prep.ops.families.recurrent import ACTIVATIONS
+from tvm_prep.ops.sizes.size import static
 from tvm_prep.to_relax.conversions.table import converts
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
 
@@ -25,7 +23,7 @@ _DEFAULT_ACTIVATIONS = {
 
 @converts("RNN", "GRU", "LSTM")
 def _recurrent(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
-    directions = code.sizes.ranked(node.inputs[1])[0]
+    directions = static(code.sizes.ranked(node.inputs[1])[0])
     batch_first = attribute(node, "layout", 0)
     operands = [code.operand(node, index) for index in range(8)]
     for index in (0, 5, 6) if batch_first else ():
@@ -67,7 +65,7 @@ def _direction(
         for i, tensor in enumerate(operands)
     )
     steps, batch, _ = x.ty.shape
-    _, rows, hidden = code.sizes.ranked(node.inputs[2])
+    _, rows, hidden = map(static, code.sizes.ranked(node.inputs[2]))
     count, extra = rows // hidden, peepholes
     variant = attribute(node, "linear_before_reset", 0) or attribute(node, "input_forget", 0)
     gates = op.matmul(x, op.permute_dims(weights))
@@ -82,42 +80,23 @@ def _direction(
     shape = [batch, hidden]
     starts = [op.zeros(shape, "float32") if state is None else state for state in initial]
     starts = [code.cast(state, relax.TensorType(shape, "float32")) for state in starts]
-    columns = recurrence.panel_columns(hidden)
-    packed = op.reshape(recurrent, [count, hidden, hidden])
-    if columns.size != hidden:
-        packed = op.take(packed, relax.const(columns.ravel()), 1, mode="clip")
-    packed = op.permute_dims(op.reshape(packed, [count, *columns.shape, hidden]), [1, 3, 0, 2])
-    backwards = number == 1 or attribute(node, "direction") == "reverse"
-    layer = Recurrence(
-        node.op_type,
-        code.view(op.reshape(gates, [steps, batch, count, hidden])),
-        code.view(packed),
-        code.view(op.concat([op.expand_dims(state, 0) for state in starts], 0)),
-        code.view(code.cast(lengths, relax.TensorType([batch], lengths.ty.dtype))),
-        None if extra is None else code.view(op.reshape(code.emit(extra), [-1, hidden])),
-        activations,
-        backwards,
-        attribute(node, "clip"),
-        bool(variant),
+    states, *last = code.composite(
+        recurrence,
+        [
+            op.reshape(gates, [steps, batch, count, hidden]),
+            op.reshape(recurrent, [count, hidden, hidden]),
+            *starts,
+            code.cast(lengths, relax.TensorType([batch], lengths.ty.dtype)),
+            *([] if extra is None else [op.reshape(code.emit(extra), [-1, hidden])]),
+        ],
+        [([steps, *shape], "float32"), (shape, "float32"), (shape, "float32")],
+        kind=node.op_type,
+        activations=activations,
+        backwards=number == 1 or attribute(node, "direction") == "reverse",
+        clip=attribute(node, "clip"),
+        variant=bool(variant),
     )
-    states = code.launch(recurrence.recur(layer))
-
-    def at_step(index: Sequence[Expr], states: Any, lengths: Any, steps: Expr) -> Expr:
-        time, _, row, unit = index
-        state = states(steps - time if backwards else time + 1, HIDDEN, row, unit)
-        return tirx.Select(time < lengths(row).astype("int64"), state, real(0))
-
-    def last(index: Sequence[Expr], states: Any, lengths: Any, steps: Expr, slot: Expr) -> Expr:
-        return tirx.Select(lengths(index[1]) > 0, states(steps, slot, *index[1:]), real(0))
-
-    one, given = as_expr(1), (states, lengths, steps)
-    return [
-        code.compute("states", [steps, one, batch, as_expr(hidden)], at_step, *given),
-        *(
-            code.compute("last_state", [one, batch, as_expr(hidden)], last, *given, slot)
-            for slot in (HIDDEN, CELL)
-        ),
-    ]
+    return [op.expand_dims(states, 1), *(op.expand_dims(state, 0) for state in last)]
 
 
 def _activations(node: ir.Node, directions: int) -> Iterator[Activation]:
@@ -125,6 +104,5 @@ def _activations(node: ir.Node, directions: int) -> Iterator[Activation]:
     given = [iter(attribute(node, f"activation_{name}", ())) for name in ("alpha", "beta")]
     defaults = _DEFAULT_ACTIVATIONS[node.op_type] * directions
     for name in attribute(node, "activations", defaults)[: len(defaults)]:
-        function, usual = ACTIVATIONS[name.lower()]
-        values = [real(next(rest, value)) for rest, value in zip(given, usual, strict=False)]
-        yield lambda kernel, x, f=function, values=values: f(kernel, x, *values)  # type: ignore[misc]
+        usual = ACTIVATIONS[name.lower()]
+        yield name.lower(), [next(rest, value) for rest, value in zip(given, usual, strict=False)]

@@ -14,8 +14,9 @@ from tvm_prep.cpu.layout import dense_view
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
 from tvm_prep.graph.guards import GUARD
 from tvm_prep.graph.nodes import attribute, constant, describe, dtype_of
-from tvm_prep.ops.shape_functions import slice_steps, steering_axes
-from tvm_prep.ops.sizes.algebra import Shape, is_static, product
+from tvm_prep.ops.families.common import listed_axes
+from tvm_prep.ops.families.slicing import slice_steps
+from tvm_prep.ops.sizes.size import Shape, is_static, product, static
 from tvm_prep.to_relax.conversions.table import converts
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
 
@@ -67,7 +68,7 @@ def _reshape(code: Emitter, node: ir.Node) -> RelaxExpr:
         same = tirx.EQ(*code.exprs(counts))
         code.require(lambda _: same, f"The elements at {describe(node)} do not fill its shape")
     if node.op_type == "Squeeze":
-        axes = steering_axes(node, 1, len(shapes[0]), 0) or ()
+        axes = listed_axes(node, 1, len(shapes[0]), 0) or ()
         for size in code.exprs(shapes[0][axis] for axis in axes if shapes[0][axis] != 1):
             single = tirx.EQ(size, as_expr(1))
             code.require(lambda _: single, f"An axis of {describe(node)} is not 1")  # noqa: B023
@@ -121,7 +122,7 @@ def _range(code: Emitter, node: ir.Node) -> RelaxExpr:
 
 
 def _range_length(code: Emitter, *operands: RelaxExpr) -> Kernel:
-    kernel = Kernel("range_length", dense_view([1], "int64", [0]))
+    kernel = Kernel("range_length", dense_view([1], "int64"))
     start, limit, delta = (kernel.let(kernel.load(code.view(t), [])) for t in operands)
     steps = kernel.let(tirx.ceil((limit - start).astype("float64") / delta.astype("float64")))
     kernel.require(tirx.abs(steps) < 2.0**62, "A Range has no end", ValueError)
@@ -140,8 +141,8 @@ def _part(
 
 @converts("Slice")
 def _slice(code: Emitter, node: ir.Node) -> RelaxExpr:
-    starts, (count,) = code.sizes.offsets[node], code.sizes.ranked(node.inputs[1])
-    axes = steering_axes(node, 3, len(starts), count) or ()
+    starts, count = code.sizes.offsets[node], static(code.sizes.ranked(node.inputs[1])[0])
+    axes = listed_axes(node, 3, len(starts), count) or ()
     given = dict(zip(axes, slice_steps(node, count) or (), strict=True))
     steps = [given.get(axis, 1) for axis in range(len(starts))]
     return _part(code, code.operand(node, 0), node.outputs[0], tuple(starts), steps)

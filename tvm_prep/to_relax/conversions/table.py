@@ -1,4 +1,4 @@
-"""The table of the nodes that we convert. `split.operators` says when one applies."""
+"""The table of the nodes that we convert. An operator's record says when one applies."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,13 +1,15 @@
 """The last resort: thread the loops that TVM itself wrote for an operator."""
 
-import math
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
 from tvm_prep.cpu.emit.codegen import is_generated
-from tvm_prep.cpu.tir_sizes import estimate, size_of
+from tvm_prep.cpu.kernels.builder import task_axes
+from tvm_prep.cpu.tir_sizes import size_of
+from tvm_prep.ops.sizes.size import product, typical
+from tvm_prep.report.trace import log
 
 _PARALLEL_ITERATIONS = 100_000
 _SPATIAL = 0  # the kind of a block axis that is not a reduction
@@ -27,13 +29,14 @@ def _threaded(function: Any) -> Any:
         for block in schedule.get_child_blocks(schedule.get_sblock("root")):
             loops = schedule.get_loops(block)
             axes = schedule.get(block).iter_vars
-            extents = [estimate(size_of(schedule.get(loop).extent)) for loop in loops]
+            extents = [size_of(schedule.get(loop).extent) for loop in loops]
             spatial = [*(axis.iter_type == _SPATIAL for axis in axes), False].index(False)
-            if spatial and len(axes) == len(loops) and math.prod(extents) >= _PARALLEL_ITERATIONS:
+            work = typical(product(extents))
+            if spatial and len(axes) == len(loops) and work >= _PARALLEL_ITERATIONS:
                 # Fusing costs a division an iteration, so stop once there are enough tasks.
-                enough = (n for n in range(1, spatial) if math.prod(extents[:n]) >= 64)
-                schedule.parallel(schedule.fuse(*loops[: next(enough, spatial)]))
-    except (s_tir.ScheduleError, ValueError, RuntimeError):
+                schedule.parallel(schedule.fuse(*loops[: task_axes(extents[:spatial])]))
+    except (s_tir.ScheduleError, ValueError, RuntimeError) as error:
         # TVM refuses where it cannot show that iterations are independent.
+        log.debug("One of TVM's own loop nests stays on one thread: %r", error)
         return function
     return schedule.mod["main"].without_attr("global_symbol")

@@ -1,4 +1,4 @@
-"""Random operators, and the seeded values that stand in for them while models are compared."""
+"""Seeded values that stand in for random operators while models are compared."""
 
 from typing import Any
 
@@ -6,31 +6,18 @@ import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.graph.names import make_names_unique
-from tvm_prep.graph.nodes import attribute, constant, operand
+from tvm_prep.graph.nodes import attribute, operand
+from tvm_prep.ops.table import random_nodes
 
-RANDOM_OPERATORS = frozenset(
-    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
-)
 _TABLE_LENGTH = 10007  # a prime, so that the values do not repeat along any axis
-
-
-def is_random(node: ir.Node) -> bool:
-    if node.op_type == "Dropout" and operand(node, 2) is not None:
-        flag, ratio = constant(node.inputs[2]), constant(node.inputs[1])
-        return (flag is None or bool(flag.any())) and (ratio is None or bool(ratio.any()))
-    return not node.domain and node.op_type in RANDOM_OPERATORS
-
-
-def count_random(model: ir.Model) -> int:
-    return sum(map(is_random, _all_nodes(model)))
 
 
 def seeded(model: ir.Model) -> ir.Model:
     """The model with each draw replaced by values that depend only on the shape that is drawn."""
-    if not count_random(model):
+    if not random_nodes(model):
         return model
     model = model.clone()
-    for node in list(filter(is_random, _all_nodes(model))):
+    for node in random_nodes(model):
         assert node.graph is not None
         for old, new in zip(node.outputs, _StandIn(node).outputs(), strict=False):
             new.name, new.type, new.shape = old.name or new.name, old.type, old.shape
@@ -38,11 +25,6 @@ def seeded(model: ir.Model) -> ir.Model:
         node.graph.remove(node, safe=True)
     make_names_unique(model)
     return model
-
-
-def _all_nodes(model: ir.Model) -> list[ir.Node]:
-    graphs = (model.graph, *(function.graph for function in model.functions.values()))
-    return [node for graph in graphs for node in graph.all_nodes()]
 
 
 class _StandIn:

@@ -4,15 +4,16 @@ Vectors run along the channels, so inputs and outputs are channels-last.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from tvm_prep.cpu.kernels.builder import overlapped
+from tvm_prep.cpu.kernels.builder import Kernel, overlapped
 from tvm_prep.cpu.kernels.elementwise import copy, with_innermost
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.reduction import MAXIMUM, SUM, Reducer
 from tvm_prep.cpu.kernels.sliding import Tiling, Window, fit_tiling
-from tvm_prep.cpu.kernels.task import KernelTask
-from tvm_prep.cpu.kernels.vector_math import maximum
+from tvm_prep.cpu.kernels.task import KernelTask, Writer
 from tvm_prep.cpu.layout import View
-from tvm_prep.cpu.tir_sizes import Expr, Size, estimate
+from tvm_prep.ops.sizes.size import Size, static
 
 # Unrolled taps let neighbouring outputs share their loads.
 _UNROLLED_TAPS = 9
@@ -22,49 +23,60 @@ def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def max_pool(task: KernelTask, windows: Sequence[Window]) -> None:
-    _slide(task, windows, None, -math.inf, maximum)
+def max_pool(task: KernelTask, windows: Sequence[Window]) -> list[LoopNest]:
+    return _plan(task, windows, None, MAXIMUM)
 
 
-def sum_pool(task: KernelTask, windows: Sequence[Window]) -> None:
-    _slide(task, windows, None, 0, lambda total, value: total + value)
+def sum_pool(task: KernelTask, windows: Sequence[Window]) -> list[LoopNest]:
+    return _plan(task, windows, None, SUM)
 
 
-def depthwise(task: KernelTask, windows: Sequence[Window]) -> None:
+def depthwise(task: KernelTask, windows: Sequence[Window]) -> list[LoopNest]:
     weights = task.inputs[1].move(0, -1)
     array = weights.numpy()
     weights = copy(task, weights, range(weights.rank)) if array is None else View.constant(array)
-    _slide(task, windows, weights, 0, lambda total, value: value + total)
+    return _plan(task, windows, weights, SUM)
 
 
-def _slide(
-    task: KernelTask,
-    windows: Sequence[Window],
-    weights: View | None,
-    identity: float,
-    combine: Callable[[Expr, Expr], Expr],
-) -> None:
+def _plan(
+    task: KernelTask, windows: Sequence[Window], weights: View | None, reducer: Reducer
+) -> list[LoopNest]:
     order = channels_last(len(task.shape))
     data = with_innermost(task, task.inputs[0], 1).permute(order)
-    kernel, writer = task.start(order)
-    writer = writer.rearranged(lambda view: view.permute(order))
-    *outer, extent, _ = writer.output.shape
-    channels = estimate(data.shape[-1])
+    writer = task.writer(order).rearranged(lambda view: view.permute(order))
+    extent, channels = writer.output.shape[-2], static(data.shape[-1])
     lanes = min(task.machine.lanes, 1 << (channels.bit_length() - 1))
     rows = _tile_rows(extent, task.machine.registers)
     tiling = Tiling([Window(), *windows], data.shape[:-1], extent, rows)
-    data, tiling = fit_tiling(task, data, tiling, identity)
+    data, tiling = fit_tiling(task, data, tiling, reducer.identity)
+    return [_slide(writer, data, weights, tiling, reducer, lanes)]
+
+
+@loop_nest
+def _slide(
+    kernel: Kernel,
+    writer: Writer,
+    data: View,
+    weights: View | None,
+    tiling: Tiling,
+    reducer: Reducer,
+    lanes: int,
+) -> None:
+    outer, channels, rows = writer.output.shape[:-2], static(data.shape[-1]), tiling.rows
     vectors = math.ceil(channels / lanes)
-    work = rows * vectors * (math.prod(window.size for window in windows) + writer.fused.cost)
+    work = (
+        rows * vectors * (math.prod(window.size for window in tiling.windows) + writer.fused.cost)
+    )
     with kernel.grid([*outer, tiling.count], work) as (*position, tile), kernel.loop(vectors) as i:
         channel = kernel.let(overlapped(i, lanes, channels))
-        totals = kernel.registers(rows, lanes, identity)
+        totals = kernel.registers(rows, lanes, reducer.identity)
         for taps, reads in tiling.taps(kernel, position, tile, _UNROLLED_TAPS):
             if weights is not None:
                 factor = kernel.let(kernel.load(weights, [*taps, channel], lanes))
             for row, at in reads.items():
                 value = kernel.load(data, [*at, channel], lanes)
-                totals[row] = combine(totals[row], value if weights is None else value * factor)
+                term = value if weights is None else value * factor
+                totals[row] = reducer.combine(totals[row], term)
         results = kernel.scratch(rows * lanes)
         for row in range(rows):
             results.write(row * lanes, totals[row])

@@ -1,0 +1,34 @@
+"""The table of composites: operators that Relax lacks, and that reach the kernels whole.
+
+In a module, a composite is a private Relax function with a tag. The reader takes the tag, and plans
+the kernel for the target. Plain `tvm.compile` runs the body, which has no vectors.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_prep.cpu.kernels.nest import LoopNest
+
+# It takes a `KernelTask`, then the attributes as keywords. JSON must be able to hold those.
+CompositePlanner = Callable[..., Sequence[LoopNest]]
+
+
+@dataclass(frozen=True)
+class Composite:
+    name: str
+    plan: CompositePlanner
+    takes_epilogue: bool
+
+
+COMPOSITES: dict[str, Composite] = {}
+
+
+def composite(*, takes_epilogue: bool = False) -> Callable[[CompositePlanner], Composite]:
+    """Make a composite, named after the function that plans its kernel."""
+
+    def register(plan: Any) -> Composite:
+        COMPOSITES[plan.__name__] = Composite(plan.__name__, plan, takes_epilogue)
+        return COMPOSITES[plan.__name__]
+
+    return register

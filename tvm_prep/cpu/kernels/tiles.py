@@ -1,0 +1,116 @@
+"""Choosing the register tile of a contraction, from a model of the cycles that it takes."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from tvm_prep.cpu.kernels.products import FLOAT32, Product
+from tvm_prep.cpu.target import Machine
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import Size, ceil_div, static, typical
+
+# What current x86 and Arm server cores have in common.
+_FMAS_PER_CYCLE = _LOADS_PER_CYCLE = 2
+_BROADCASTS_PER_CYCLE = 1.1
+_FMA_LATENCY = 4
+_L2_BYTES_PER_CYCLE = 20
+_L1_BYTES, _L1_WAY_BYTES, _L1_WAYS_FOR_ROWS = 32 << 10, 4096, 6
+# Rough overheads, in cycles. They decide only between tiles that are equal in all else.
+_CYCLES_PER_STEP, _CYCLES_PER_OPERAND, _CYCLES_PER_RESULT, _CYCLES_PER_TILE = 0.25, 0.05, 3, 30
+# With a run-time row count each row takes an address register.
+_MOST_SYMBOLIC_ROWS = 7
+_MANY_ROWS = 32
+# Stands for any large number of rows: 7!, which nearly every tile divides.
+_ANY_ROWS = 5040
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Columns in panels of `vectors` vectors of `lanes` lanes."""
+
+    columns: Size
+    lanes: int
+    vectors: int
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def count(self) -> Size:
+        return ceil_div(self.columns, self.width)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a last, partial vector is moved back. If not, it repeats the last column."""
+        return isinstance(self.columns, int) and self.columns >= self.lanes
+
+    def column(self, panel: Expr, vector: Expr) -> Expr:
+        """The first column of a vector."""
+        start = (panel * self.vectors + vector) * self.lanes
+        if not self.overlaps or static(self.columns) % self.width == 0:
+            return start
+        return tirx.min(start, as_expr(self.columns) - self.lanes)
+
+    def table(self) -> np.ndarray:
+        """The column in each lane of each panel."""
+        columns = static(self.columns)
+        starts = np.arange(static(self.count) * self.vectors) * self.lanes
+        starts = np.minimum(starts, max(columns - self.lanes, 0))
+        return np.minimum(starts[:, None] + np.arange(self.lanes), columns - 1).reshape(
+            -1, self.width
+        )
+
+
+def choose_tile(
+    machine: Machine,
+    extent: Size,
+    columns: Size,
+    depth: int,
+    row_bytes: int,
+    how: Product = FLOAT32,
+    shared: bool = False,
+) -> tuple[int, Panels]:
+    """The tile that takes the fewest cycles, of those that fit the registers."""
+    lanes = machine.lanes
+    while isinstance(columns, int) and lanes >= 2 * columns and lanes > 4 and not how.full_vectors:
+        lanes //= 2
+    height = typical(extent)
+    if not isinstance(extent, int) and height >= _MANY_ROWS:
+        height = _ANY_ROWS
+    needed = math.ceil(typical(columns) / lanes)
+    # Rows whose distance is a multiple of the way size compete for one cache set.
+    sets = _L1_WAY_BYTES // math.gcd(row_bytes, _L1_WAY_BYTES)
+
+    def cycles(tile: tuple[int, int], height: int = height) -> float:
+        rows, vectors = tile
+        panel_bytes = 4 * lanes * vectors
+        streamed = panel_bytes * depth * math.ceil(needed / vectors) > _L1_BYTES // 2
+        step = max(
+            rows * vectors / _FMAS_PER_CYCLE,
+            (rows + vectors) / _LOADS_PER_CYCLE,
+            rows / _BROADCASTS_PER_CYCLE,
+            panel_bytes / _L2_BYTES_PER_CYCLE if streamed else 0,
+            _FMA_LATENCY,
+        ) + (_CYCLES_PER_STEP + _CYCLES_PER_OPERAND * (rows + vectors))
+        step *= 2 if rows > sets * _L1_WAYS_FOR_ROWS else 1
+        tiles = math.ceil(height / rows) * math.ceil(needed / vectors)
+        return tiles * (step * depth + _CYCLES_PER_RESULT * rows * vectors + _CYCLES_PER_TILE)
+
+    # With many rows their number hardly matters. Leaving it out lets the shape variants of a model,
+    # and layers with the same weights, share one packed form.
+    usual = max(height, 1) if height < _MANY_ROWS and not shared else _ANY_ROWS
+    most_rows = min(usual, 16 if isinstance(extent, int) else _MOST_SYMBOLIC_ROWS)
+    tiles = [
+        (rows, vectors)
+        for vectors in range(1, min(needed, 8) + 1)
+        for rows in range(1, most_rows + 1)
+        if rows * vectors + vectors + 1 + how.spare_registers <= machine.registers
+    ]
+    _, vectors = min(tiles, key=lambda tile: cycles(tile, usual))
+    rows, _ = min(
+        (tile for tile in tiles if tile[1] == vectors and tile[0] <= max(height, 1)), key=cycles
+    )
+    return rows, Panels(columns, lanes, vectors)

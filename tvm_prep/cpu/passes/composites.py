@@ -1,0 +1,43 @@
+"""The tag that marks a Relax function as a composite, and the anchor that it stands for."""
+
+import importlib
+import json
+import pkgutil
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from tvm import relax
+
+from tvm_prep.cpu import kernels
+from tvm_prep.cpu.kernels.composite import COMPOSITES, Composite
+from tvm_prep.cpu.passes.graph import Anchor, Tensor
+
+_TAG = "tvm_prep.composite"
+
+for _family in pkgutil.iter_modules(kernels.__path__):
+    importlib.import_module(f"{kernels.__name__}.{_family.name}")
+
+
+def with_tag(function: Any, composite: Composite, attributes: Mapping[str, object]) -> Any:
+    return function.with_attr(_TAG, json.dumps([composite.name, attributes]))
+
+
+def tag_of(function: Any) -> tuple[Composite, dict[str, object]] | None:
+    """A function's composite and attributes. One that is not known here just runs its body."""
+    if not isinstance(function, relax.Function) or _TAG not in function.attrs:
+        return None
+    name, attributes = json.loads(str(function.attrs[_TAG]))
+    return (COMPOSITES[name], attributes) if name in COMPOSITES else None
+
+
+def anchor_of(
+    composite: Composite,
+    attributes: Mapping[str, object],
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+) -> Anchor:
+    plan = partial(composite.plan, **attributes)
+    return Anchor(
+        inputs, outputs[0], composite.name, plan, composite.takes_epilogue, more_outputs=outputs[1:]
+    )

@@ -1,0 +1,125 @@
+"""The plan of one dataflow block: its kernels, their layouts and tiles, and the buffers between.
+
+It is plain data. Making or printing one writes no TIR and needs no LLVM.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_prep.cpu.formula import Formula
+from tvm_prep.cpu.kernels.nest import KernelCall, LoopNest
+from tvm_prep.cpu.kernels.task import Fused
+from tvm_prep.cpu.layout import Storage, View
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Gives a variable of the Relax code its value. The view is all of its storage, row-major."""
+
+    variable: Any
+    view: View
+
+
+@dataclass(frozen=True)
+class RelaxStep:
+    """A binding that stays as it is, and why. It reads the `inputs` that were handed over."""
+
+    binding: Any
+    inputs: Sequence[Storage]
+    reason: str
+
+
+Step = KernelCall | Handover | RelaxStep
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: Sequence[Step]
+    results: Sequence[Storage]
+    """The buffers that outlive the block."""
+
+    @property
+    def calls(self) -> list[KernelCall]:
+        return [step for step in self.steps if isinstance(step, KernelCall)]
+
+    def lifetimes(self) -> dict[Storage, range]:
+        """For each buffer that a kernel fills, the steps during which it must exist."""
+        found: dict[Storage, range] = {}
+        for place, step in enumerate(self.steps):
+            for storage in [step.view.storage] if isinstance(step, Handover) else step.inputs:
+                if storage in found:
+                    found[storage] = range(found[storage].start, place + 1)
+            if isinstance(step, KernelCall):
+                found |= dict.fromkeys([*step.outputs, *step.workspaces], range(place, place + 1))
+        to_the_end = (storage for storage in self.results if storage in found)
+        return found | {
+            storage: range(found[storage].start, len(self.steps)) for storage in to_the_end
+        }
+
+    def __str__(self) -> str:
+        return _Printer(self).text()
+
+
+class _Printer:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._names: dict[Storage, str] = {}
+
+    def text(self) -> str:
+        steps = [f"{place}: {self._step(step)}" for place, step in enumerate(self._plan.steps)]
+        lifetimes, buffers = self._plan.lifetimes(), []
+        for storage, name in self._names.items():
+            life = lifetimes.get(storage)
+            during = f", steps {life.start} to {life.stop - 1}" if life else ""
+            buffers.append(f"{name}: {storage.dtype}{list(storage.shape)}{during}")
+        return "\n".join([*steps, "", *buffers])
+
+    def _step(self, step: Step) -> str:
+        if isinstance(step, Handover):
+            return f"{step.variable.name} is {self._show(step.view.storage)}"
+        if isinstance(step, RelaxStep):
+            return f"{step.binding.var.name} stays in Relax: {step.reason}"
+        head = f"{self._list(step.outputs)} = {step.name}({self._list(step.inputs)})"
+        head += f" with the workspace {self._list(step.workspaces)}" * bool(step.workspaces)
+        return "\n".join([head, *(line for nest in step.nests for line in self._nest(nest, 1))])
+
+    def _nest(self, nest: LoopNest, depth: int) -> list[str]:
+        lines = [f"{'    ' * depth}{nest.writes.__name__.lstrip('_')}"]
+        for name, value in nest.arguments.items():
+            if isinstance(value, list) and value and isinstance(value[0], LoopNest):
+                lines += [line for inner in value for line in self._nest(inner, depth + 1)]
+            else:
+                lines.append(f"{'    ' * (depth + 1)}{name}: {self._show(value)}")
+        return lines
+
+    def _list(self, values: Sequence[object]) -> str:
+        return ", ".join(map(self._show, values))
+
+    def _show(self, value: object) -> str:
+        if isinstance(value, Storage):
+            kind = (
+                "weight" if value.array is not None else "buffer" if value.expr is None else "input"
+            )
+            return self._names.setdefault(value, f"{kind}{len(self._names)}")
+        if isinstance(value, View):
+            offset = f" from {value.offset}" * (value.offset != 0)
+            return (
+                f"{self._show(value.storage)}{list(value.shape)} by {list(value.strides)}{offset}"
+            )
+        if isinstance(value, Fused):
+            return f"{'+'.join(value.operators) or 'copy'}({self._list(value.views)})"
+        if isinstance(value, Formula):
+            return str(value.value)
+        if isinstance(value, list | tuple):
+            return f"[{self._list(value)}]"
+        if dataclasses.is_dataclass(value):
+            parts = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+            shown = (
+                f"{field.name}={self._show(part)}"
+                for field, part in parts
+                if not callable(part) and part != field.default
+            )
+            return f"({', '.join(shown)})"
+        return str(value)

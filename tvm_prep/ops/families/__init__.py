@@ -1,0 +1,1 @@
+"""The records of the operators, one family a file. Each file here is loaded by `ops.table`."""

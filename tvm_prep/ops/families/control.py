@@ -1,0 +1,59 @@
+"""Branches, loops, sequences and optional values."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from tvm_prep.graph.nodes import (
+    attribute,
+    constant,
+    operand,
+)
+from tvm_prep.ops.record import (
+    Need,
+    Operator,
+    ShapeOf,
+    always,
+    define,
+    light,
+)
+from tvm_prep.ops.sizes.size import LONGEST_AXIS
+
+
+def _trip_count(node: ir.Node, _shape: ShapeOf) -> int:
+    """Exporters write the largest integer for "until the condition fails", which counts as 1."""
+    trips = constant(operand(node, 0))
+    return trips.item() if trips is not None and trips < LONGEST_AXIS else 1
+
+
+def _scanned_length(node: ir.Node, shape: ShapeOf) -> int:
+    return shape(node.inputs[-1])[attribute(node, "scan_input_axes", [0])[-1]]
+
+
+define("If", Operator(cost=light, converted=always, steering={0: ("cond", Need.NOTHING)}))
+define(
+    "Loop",
+    Operator(
+        cost=light,
+        steering={0: ("M", Need.CONSTANT), 1: ("cond", Need.CONSTANT)},
+        iterations=_trip_count,
+    ),
+)
+define("Scan", Operator(cost=light, iterations=_scanned_length))
+define("SequenceMap", Operator(cost=light))
+
+_SEQUENCE = Operator(
+    cost=light,
+    refusal="TVM has sequences only of a length and at positions that are known at compile time",
+)
+define("ConcatFromSequence SequenceEmpty SequenceLength", _SEQUENCE)
+define("SequenceAt SequenceErase", replace(_SEQUENCE, steering={1: ("position", Need.CONSTANT)}))
+define("SequenceInsert", replace(_SEQUENCE, steering={2: ("position", Need.CONSTANT)}))
+define("SplitToSequence", replace(_SEQUENCE, steering={1: ("split", Need.CONSTANT)}))
+# It is converted where its result only leaves the model.
+define("SequenceConstruct", replace(_SEQUENCE, converted=always))
+
+define(
+    "Optional OptionalGetElement OptionalHasElement",
+    Operator(cost=light, refusal="TVM has no optional values"),
+)

@@ -1,0 +1,96 @@
+"""Gathers and scatters."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.nodes import (
+    attribute,
+    constant,
+    dims_of,
+    required,
+)
+from tvm_prep.ops.families.common import (
+    input_shape,
+)
+from tvm_prep.ops.record import (
+    Indexing,
+    Need,
+    Operator,
+    OutputShapes,
+    Trait,
+    define,
+    light,
+    when_open,
+)
+from tvm_prep.ops.sizes.contents import exact_content
+from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.sizes.size import Size
+
+
+def _scatter_elements(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    sizes.stretch(node, 2, input_shape(sizes, node, 1))
+    return [input_shape(sizes, node)]
+
+
+def _scatter_nd(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    shape, (*rows, depth) = input_shape(sizes, node), input_shape(sizes, node, 1)
+    if isinstance(depth, int):
+        sizes.stretch(node, 2, [*rows, *shape[depth:]])
+    return [shape]
+
+
+def _known_reduction(node: ir.Node) -> str | None:
+    return "reduction=mean" if attribute(node, "reduction") == "mean" else None
+
+
+def _wide_coordinates(node: ir.Node) -> str | None:
+    return "int32 indices" if required(node, 1).dtype == ir.DataType.INT32 else None
+
+
+def _gathered_elements(sizes: Sizes, node: ir.Node, _shape: tuple[int, ...]) -> list[Size] | None:
+    content, indices = exact_content(sizes, node), constant(node.inputs[1])
+    if content is None or indices is None:
+        return None
+    length = content.shape[axis := attribute(node, "axis", 0)]
+    if np.any((indices < -length) | (indices >= length)):
+        return None
+    return list(np.asarray(np.take(content, indices, axis), object).flat)
+
+
+def _axis_length(node: ir.Node) -> int | None:
+    shape = dims_of(node.inputs[0])
+    return shape[attribute(node, "axis", 0)] if shape else None
+
+
+def _shortest_axis(node: ir.Node) -> int | None:
+    return min(filter(None, dims_of(node.inputs[0]) or ()), default=None)
+
+
+_ALONG_AN_AXIS = Operator(cost=light, imported=True, indexing=Indexing(1, _axis_length))
+_BY_COORDINATES = replace(_ALONG_AN_AXIS, indexing=Indexing(1, _shortest_axis))
+
+define(
+    "Gather",
+    replace(_ALONG_AN_AXIS, converted=when_open, elements=_gathered_elements, traits=Trait.ROUTINE),
+)
+define("GatherElements", _ALONG_AN_AXIS)
+define("GatherND", replace(_BY_COORDINATES, refuses=[_wide_coordinates]))
+define(
+    "ScatterElements", replace(_ALONG_AN_AXIS, shape=_scatter_elements, refuses=[_known_reduction])
+)
+define(
+    "ScatterND",
+    replace(_BY_COORDINATES, shape=_scatter_nd, refuses=[_known_reduction, _wide_coordinates]),
+)
+define("Scatter", Operator(cost=light, refusal="it is deprecated"))
+define(
+    "OneHot",
+    Operator(
+        cost=light,
+        steering={1: ("depth", Need.CONSTANT)},
+        refusal="TVM loses the dtype of its values",
+    ),
+)
+define("ReverseSequence TensorScatter", Operator(cost=light))

@@ -1,0 +1,50 @@
+"""RNN, GRU and LSTM."""
+
+import math
+
+import onnx_ir as ir
+
+from tvm_prep.graph.nodes import (
+    attribute,
+    static_shape,
+)
+from tvm_prep.ops.families.common import (
+    float32_only,
+)
+from tvm_prep.ops.record import (
+    Operator,
+    ShapeOf,
+    always,
+    define,
+)
+
+# The activations that they may name, each with the defaults of the alpha and beta that it takes.
+ACTIVATIONS: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("relu", "tanh", "sigmoid", "softsign", "softplus"), ()),
+    "affine": (1, 0),
+    "leakyrelu": (0.01,),
+    "thresholdedrelu": (1,),
+    "scaledtanh": (1, 1),
+    "hardsigmoid": (0.2, 0.5),
+    "elu": (1,),
+}
+
+
+def _recurrence(node: ir.Node) -> str | None:
+    if static_shape(node.inputs[1]) is None or static_shape(node.inputs[2]) is None:
+        return "weights of a size that is not known"
+    names = {name.lower() for name in attribute(node, "activations", ())}
+    return (
+        f"the activation {min(names - ACTIVATIONS.keys())}" if names - ACTIVATIONS.keys() else None
+    )
+
+
+def recurrence_cost(node: ir.Node, shape: ShapeOf) -> int:
+    weights = sum(math.prod(shape(node.inputs[index])) for index in (1, 2))
+    return math.prod(shape(node.inputs[0])[:2]) * weights
+
+
+define(
+    "GRU LSTM RNN",
+    Operator(cost=recurrence_cost, converted=always, refuses=[float32_only, _recurrence]),
+)

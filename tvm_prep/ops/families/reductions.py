@@ -1,0 +1,68 @@
+"""Operators that combine the elements along axes."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from tvm_prep.graph.nodes import (
+    attribute,
+    dims_of,
+    operand,
+    required,
+)
+from tvm_prep.ops.record import (
+    ElementsFunction,
+    Need,
+    Operator,
+    Trait,
+    always,
+    define,
+    light,
+)
+from tvm_prep.ops.sizes.algebra import Algebra
+from tvm_prep.ops.sizes.contents import exact_content
+from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.sizes.size import Size
+
+
+def _no_axes(node: ir.Node) -> str | None:
+    empty = operand(node, 1) is None or dims_of(node.inputs[1]) == [0]
+    return "noop_with_empty_axes" if empty and attribute(node, "noop_with_empty_axes", 0) else None
+
+
+def _reduced(combine: Callable[[Algebra, Size, Size], Size]) -> ElementsFunction:
+    def elements(sizes: Sizes, node: ir.Node, shape: tuple[int, ...]) -> list[Size] | None:
+        content = exact_content(sizes, node)
+        if content is None or not content.size or math.prod(shape) != 1:
+            return None
+        return [functools.reduce(functools.partial(combine, sizes.algebra), content.flat)]
+
+    return elements
+
+
+def _loses_infinities(node: ir.Node, _sizes: Sizes) -> bool:
+    """TVM's starting value beats an infinity. float32 has a kernel of its own."""
+    return required(node, 0).dtype == ir.DataType.DOUBLE
+
+
+_REDUCE = Operator(cost=light, imported=True, steering={1: ("axes", Need.CONSTANT)})
+_SCAN = Operator(cost=light, steering={1: ("axis", Need.CONSTANT)})
+
+define("ReduceLogSumExp ReduceMean", _REDUCE)
+define("ReduceL1 ReduceL2 ReduceLogSum ReduceSumSquare", replace(_REDUCE, refuses=[_no_axes]))
+define("ReduceSum", replace(_REDUCE, elements=_reduced(lambda _, a, b: a + b)))
+define("ReduceProd", replace(_REDUCE, elements=_reduced(lambda _, a, b: a * b)))
+define(
+    "ReduceMin", replace(_REDUCE, converted=_loses_infinities, elements=_reduced(Algebra.minimum))
+)
+define(
+    "ReduceMax", replace(_REDUCE, converted=_loses_infinities, elements=_reduced(Algebra.maximum))
+)
+define("ArgMax ArgMin Hardmax", Operator(cost=light, imported=True, traits=Trait.CHOOSES))
+define("GlobalAveragePool GlobalLpPool GlobalMaxPool", Operator(cost=light, imported=True))
+define("CumSum", replace(_SCAN, imported=True))
+define("CumProd", replace(_SCAN, converted=always))
+define("LogCumSumExp NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", Operator(cost=light))

@@ -1,0 +1,167 @@
+"""Operators that read, change or fill a shape."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.nodes import (
+    attribute,
+    dims_of,
+    operand,
+)
+from tvm_prep.ops.families.common import (
+    input_shape,
+)
+from tvm_prep.ops.record import (
+    Need,
+    Operator,
+    OutputShapes,
+    Trait,
+    always,
+    define,
+    light,
+    when_open,
+)
+from tvm_prep.ops.sizes.algebra import tensors_read
+from tvm_prep.ops.sizes.contents import exact_content, moved_elements
+from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.sizes.size import Size, product
+
+
+def _reshape(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    shape, target, algebra = input_shape(sizes, node), sizes.elements(node.inputs[1]), sizes.algebra
+    if target is None:
+        return None
+    for axis, dim in enumerate(target[: len(shape)]):
+        # A size of 0 is taken as it stands: the tensor is empty, or the element count tells.
+        literal = isinstance(dim, int) or tensors_read(dim)
+        if literal and not attribute(node, "allowzero", 0):
+            target[axis] = algebra.if_equal(dim, 0, shape[axis], dim)
+    given = product(algebra.choose(dim, 1, dim) for dim in target)
+    rest = algebra.floordiv(product(shape), given)
+    return [[algebra.choose(dim, rest, dim) for dim in target]]
+
+
+def _flatten(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    shape, axis = input_shape(sizes, node), attribute(node, "axis", 1)
+    return [[product(shape[:axis]), product(shape[axis:])]]
+
+
+def _expand(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    target = sizes.elements(node.inputs[1])
+    if target is None:
+        return None
+    return [sizes.broadcast(node, [sizes.ranked(node.inputs[0]), sizes.extents(node, target)])]
+
+
+def _constant_of_shape(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    target = sizes.elements(node.inputs[0])
+    return None if target is None else [target]
+
+
+def _tile(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    if (repeats := sizes.elements(node.inputs[1])) is None:
+        return None
+    pairs = zip(input_shape(sizes, node), sizes.extents(node, repeats), strict=True)
+    return [[dim * times for dim, times in pairs]]
+
+
+def _range(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    start, limit, delta = (next(iter(sizes.elements(value) or ()), None) for value in node.inputs)
+    if start is None or limit is None or not isinstance(delta, int) or not delta:
+        return [[sizes.algebra.fresh()]]
+    distance = limit - start if delta > 0 else start - limit
+    return [[sizes.algebra.maximum(sizes.algebra.ceildiv(distance, abs(delta)), 0)]]
+
+
+def _blocks(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    batch, channels, *space = input_shape(sizes, node)
+    block, divide = attribute(node, "blocksize"), sizes.algebra.floordiv
+    if node.op_type == "DepthToSpace":
+        return [[batch, divide(channels, block**2), *(dim * block for dim in space)]]
+    return [[batch, channels * block**2, *(divide(dim, block) for dim in space)]]
+
+
+def _squeezed_axes(node: ir.Node) -> str | None:
+    shape = dims_of(node.inputs[0])
+    if operand(node, 1) is None and (shape is None or None in shape):
+        return "no axes, on a tensor with open dimensions"
+    return "an empty list of axes" if dims_of(operand(node, 1)) == [0] else None
+
+
+def _dimensions(sizes: Sizes, node: ir.Node, _shape: tuple[int, ...]) -> Sequence[Size] | None:
+    dims = sizes.shape(node.inputs[0])
+    return dims and dims[attribute(node, "start", 0) : attribute(node, "end")]
+
+
+def _element_count(sizes: Sizes, node: ir.Node, _shape: tuple[int, ...]) -> list[Size] | None:
+    dims = sizes.shape(node.inputs[0])
+    return None if dims is None else [product(dims)]
+
+
+def _expanded_elements(sizes: Sizes, node: ir.Node, shape: tuple[int, ...]) -> list[Size] | None:
+    content = exact_content(sizes, node)
+    return None if content is None else list(np.broadcast_to(content, shape).flat)
+
+
+def _filled_elements(sizes: Sizes, node: ir.Node, shape: tuple[int, ...]) -> list[Size] | None:
+    if exact_content(sizes, node) is None:
+        return None
+    return [attribute(node, "value").numpy().item()] * math.prod(shape)
+
+
+_MOVE = Operator(cost=light, imported=True, elements=moved_elements, traits=Trait.MOVES)
+_AXES = {1: ("axes", Need.CONSTANT)}
+_ANY_TYPE = Trait.KEEPS_TYPES | Trait.STORES_BFLOAT16
+
+define("Identity", replace(_MOVE, traits=Trait.MOVES | _ANY_TYPE))
+define(
+    "Reshape",
+    replace(_MOVE, converted=when_open, steering={1: ("shape", Need.NOTHING)}, shape=_reshape),
+)
+define("Flatten", replace(_MOVE, converted=when_open, shape=_flatten))
+define("Squeeze", replace(_MOVE, converted=when_open, steering=_AXES, refuses=[_squeezed_axes]))
+define("Unsqueeze", replace(_MOVE, steering=_AXES))
+define("Transpose", replace(_MOVE, elements=None))
+define("DepthToSpace SpaceToDepth", Operator(cost=light, imported=True, shape=_blocks))
+define("Constant", Operator(cost=light, imported=True))
+define("EyeLike", Operator(cost=light, imported=True, traits=Trait.KEEPS_TYPES))
+define("Trilu", Operator(cost=light, imported=True, steering={1: ("k", Need.NOTHING)}))
+
+_MEASURE = Operator(cost=light, converted=always, traits=Trait.ROUTINE | _ANY_TYPE)
+define("Shape", replace(_MEASURE, elements=_dimensions))
+define("Size", replace(_MEASURE, elements=_element_count))
+
+_FILL = Operator(cost=light, imported=True, converted=when_open, traits=Trait.FILLS)
+_REPEAT = replace(_FILL, traits=Trait.FILLS | Trait.MOVES)
+define(
+    "ConstantOfShape",
+    replace(
+        _FILL,
+        steering={0: ("input", Need.NOTHING)},
+        shape=_constant_of_shape,
+        elements=_filled_elements,
+    ),
+)
+define(
+    "Range",
+    replace(
+        _FILL,
+        steering={
+            0: ("start", Need.NOTHING),
+            1: ("limit", Need.NOTHING),
+            2: ("delta", Need.NOTHING),
+        },
+        shape=_range,
+    ),
+)
+define(
+    "Expand",
+    replace(
+        _REPEAT, steering={1: ("shape", Need.NOTHING)}, shape=_expand, elements=_expanded_elements
+    ),
+)
+define("Tile", replace(_REPEAT, steering={1: ("repeats", Need.NOTHING)}, shape=_tile))

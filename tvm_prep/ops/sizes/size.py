@@ -1,0 +1,266 @@
+"""The one type of a size: an `int`, or a `Symbolic` that is known only at run time.
+
+A `Symbolic` is a polynomial with whole coefficients. What is no polynomial, such as a minimum, is
+a `Symbol` of its own. So each size has one normal form, and equal forms compare equal.
+
+A heuristic reads `typical(size)`. Code whose result depends on the number calls `static(size)`.
+"""
+
+import math
+import operator
+import zlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, SupportsIndex, TypeAlias
+
+# Exporters write this, or anything larger, for "to the end". No axis is as long.
+LONGEST_AXIS = 2**31 - 1
+# For a size of which nothing is known: long enough for vectors and threads to pay.
+_USUAL_EXTENT = 64
+_LONGEST_TEXT = 80
+
+Kind = Literal["given", "read", "computed", "floordiv", "min", "max", "choose"]
+
+# How the kinds that are plain arithmetic follow from their operands.
+ARITHMETIC: dict[Kind, Callable[..., int]] = {
+    "floordiv": lambda a, b: a // max(b, 1),
+    "min": min,
+    "max": max,
+    "choose": lambda test, if_negative, otherwise: if_negative if test < 0 else otherwise,
+}
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What holds for a size on every run, and the value to tune for."""
+
+    least: float = 0
+    greatest: float = LONGEST_AXIS
+    typical: int = _USUAL_EXTENT
+    multiple: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "typical", int(min(max(self.typical, self.least), self.greatest)))
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A factor that is not a number.
+
+    A `given` one comes from outside, and `origin` tells it from others. `read` is the element of
+    a tensor, with the tensor and the position as its `origin`. `computed` is its operand, worked
+    out by a kernel and checked not to be negative. `ARITHMETIC` has the other kinds.
+    """
+
+    kind: Kind
+    operands: tuple["Size", ...] = ()
+    origin: Hashable = None
+    name: str = field(default="", compare=False)
+    bounds: Bounds = field(default=Bounds(), compare=False)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.kind, self.operands, self.origin))
+
+    @cached_property
+    def text(self) -> str:
+        """A digest stands for a long text, which shared operands would make grow exponentially."""
+        text = self.name or f"{self.kind}({', '.join(map(str, self.operands))})"
+        is_short = self.name or len(text) <= _LONGEST_TEXT
+        return text if is_short else f"{self.kind}_{zlib.crc32(text.encode()):08x}"
+
+    @property
+    def size(self) -> "Symbolic":
+        return Symbolic({frozenset([(self, 1)]): 1})
+
+
+Monomial: TypeAlias = frozenset[tuple[Symbol, int]]  # each symbol with its power
+_ONE: Monomial = frozenset()
+
+
+class Symbolic:
+    """Made by arithmetic on `Symbol.size`, which gives an `int` wherever the symbols cancel."""
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Symbolic) and self.terms == other.terms
+
+    def __add__(self, other: "Size") -> "Size":
+        total = Counter(self.terms)
+        total.update(_terms(other))
+        return _size(total)
+
+    def __mul__(self, other: "Size") -> "Size":
+        total: Counter[Monomial] = Counter()
+        for theirs, factor in _terms(other).items():
+            for ours, coefficient in self.terms.items():
+                powers = Counter(dict(ours)) + Counter(dict(theirs))
+                total[frozenset(powers.items())] += coefficient * factor
+        return _size(total)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Size":
+        return self * -1
+
+    def __sub__(self, other: "Size") -> "Size":
+        return self + -other
+
+    def __rsub__(self, other: "Size") -> "Size":
+        return -self + other
+
+    def __floordiv__(self, divisor: int) -> "Size":
+        if divisor <= 1:
+            return self if divisor >= 0 else -self // -divisor
+        whole = _size({term: factor // divisor for term, factor in self.terms.items()})
+        rest = self - whole * divisor
+        low, high = (end // divisor if math.isfinite(end) else end for end in limits(rest))
+        return whole + derived("floordiv", (rest, divisor), low, high)
+
+    def __mod__(self, divisor: int) -> "Size":
+        return self - self // divisor * divisor
+
+    def __repr__(self) -> str:
+        parts = [
+            "*".join([*[str(factor)] * (factor != 1 or not symbols), *(s.text for s in symbols)])
+            for symbols, factor in ordered_terms(self)
+        ]
+        return " + ".join(parts).replace("+ -", "- ")
+
+    @property
+    def symbol(self) -> Symbol | None:
+        """The symbol that this is, if it is nothing more."""
+        first = symbols_of(self)[0]
+        return first if self == first.size else None
+
+
+Size: TypeAlias = int | Symbolic
+Shape: TypeAlias = tuple[Size, ...]
+
+
+class NotStaticError(TypeError):
+    """Code that needs a number got a size that is known only at run time."""
+
+
+def _terms(size: Size | SupportsIndex) -> Mapping[Monomial, int]:
+    return size.terms if isinstance(size, Symbolic) else {_ONE: operator.index(size)}
+
+
+def _size(terms: Mapping[Monomial, int]) -> Size:
+    terms = {term: factor for term, factor in terms.items() if factor}
+    return Symbolic(terms) if terms.keys() - {_ONE} else terms.get(_ONE, 0)
+
+
+def as_size(value: Any) -> Size:
+    """A size from a size, or from a whole number of any of numpy's types."""
+    return value if isinstance(value, Symbolic) else int(value)
+
+
+def derived(kind: Kind, operands: tuple[Size, ...], low: float, high: float) -> Size:
+    """Arithmetic on sizes, as a symbol that is known to lie between `low` and `high`."""
+    if low == high:
+        return int(low)
+    bounds = Bounds(low, high, ARITHMETIC[kind](*map(typical, operands)))
+    return Symbol(kind, operands, bounds=bounds).size
+
+
+def ordered_terms(size: Size) -> list[tuple[list[Symbol], int]]:
+    """Each term's symbols, repeated by their powers, and its coefficient. The highest is first."""
+    terms = [
+        (sorted(Counter(dict(term)).elements(), key=lambda symbol: symbol.text), factor)
+        for term, factor in _terms(size).items()
+    ]
+    return sorted(terms, key=lambda term: (-len(term[0]), [symbol.text for symbol in term[0]]))
+
+
+def symbols_of(size: Size) -> list[Symbol]:
+    """The symbols in the polynomial itself, without those inside their operands."""
+    return list(dict.fromkeys(symbol for symbols, _ in ordered_terms(size) for symbol in symbols))
+
+
+def offset_of(size: Size) -> int:
+    """The term that has no symbol."""
+    return _terms(size).get(_ONE, 0)
+
+
+def evaluated(size: Size, value_of: Callable[[Symbol], int]) -> int:
+    return sum(
+        factor * math.prod(value_of(symbol) ** power for symbol, power in term)
+        for term, factor in _terms(size).items()
+    )
+
+
+def static(size: Size) -> int:
+    """The number that a size is."""
+    if isinstance(size, Symbolic):
+        raise NotStaticError(f"the size {size} is known only at run time")
+    return size
+
+
+def is_static(sizes: Iterable[Size]) -> bool:
+    return not any(isinstance(size, Symbolic) for size in sizes)
+
+
+def typical(size: Size) -> int:
+    """The value to tune for. No result may depend on it."""
+    return evaluated(size, lambda symbol: symbol.bounds.typical)
+
+
+def limits(size: Size) -> tuple[float, float]:
+    """The least and the greatest value, by interval arithmetic."""
+    low: float = 0
+    high: float = 0
+    for term, factor in _terms(size).items():
+        ends: list[float] = [factor]
+        for symbol in Counter(dict(term)).elements():
+            own = symbol.bounds.least, symbol.bounds.greatest
+            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in own]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def multiple_of(size: Size) -> int:
+    """A number that always divides the size."""
+    return math.gcd(
+        *(
+            factor * math.prod(symbol.bounds.multiple**power for symbol, power in term)
+            for term, factor in _terms(size).items()
+        )
+    )
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def ceil_div(size: Size, divisor: int) -> Size:
+    return (size + (divisor - 1)) // divisor
+
+
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """The polynomial that gives `size` when it is multiplied by `divisor`, if there is one."""
+    if divisor == 0:
+        return None
+    below, below_factor = ordered_terms(divisor)[0]
+    quotient: Size = 0
+    while size != 0:
+        above, factor = ordered_terms(size)[0]
+        if factor % below_factor or Counter(below) - Counter(above):
+            return None
+        step = _size({frozenset((Counter(above) - Counter(below)).items()): factor // below_factor})
+        quotient, size = quotient + step, size - step * divisor
+    return quotient

@@ -1,0 +1,92 @@
+"""Looking up an operator's record, and the questions that follow from one."""
+
+import importlib
+import pkgutil
+
+import onnx
+import onnx_ir as ir
+
+from tvm_prep.graph.guards import GUARD
+from tvm_prep.graph.nodes import constant, operand
+from tvm_prep.ops import families
+from tvm_prep.ops.record import RECORDS, Need, Operator, Trait
+from tvm_prep.ops.sizes.facts import Sizes
+
+# The importer's older converters have faults of their own, so older models are upgraded.
+OLDEST_OPSET = 18
+# Later opsets import too, but the importer knows nothing that they added.
+NEWEST_KNOWN_OPSET = 23
+
+_UNKNOWN = Operator(cost=None)
+
+for _family in pkgutil.iter_modules(families.__path__):
+    importlib.import_module(f"{families.__name__}.{_family.name}")
+
+
+def record_of(node: ir.Node) -> Operator:
+    return RECORDS.get((node.domain, node.op_type), _UNKNOWN)
+
+
+def standard_records() -> dict[str, Operator]:
+    """The records of the default domain, by name."""
+    return {name: record for (domain, name), record in sorted(RECORDS.items()) if not domain}
+
+
+def has_trait(node: ir.Node, trait: Trait) -> bool:
+    return trait in record_of(node).traits
+
+
+def is_random(node: ir.Node) -> bool:
+    if (node.domain, node.op_type) == ("", "Dropout") and operand(node, 2) is not None:
+        flag, ratio = constant(node.inputs[2]), constant(node.inputs[1])
+        return (flag is None or bool(flag.any())) and (ratio is None or bool(ratio.any()))
+    return has_trait(node, Trait.RANDOM)
+
+
+def random_nodes(model: ir.Model) -> list[ir.Node]:
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    return [node for graph in graphs for node in graph.all_nodes() if is_random(node)]
+
+
+def steering_operands(node: ir.Node) -> list[tuple[ir.Value, str, Need]]:
+    """The operands that steer a node and are not constant, each with its name and its need."""
+    return [
+        (value, role.lower(), need)
+        for index, (role, need) in record_of(node).steering.items()
+        if (value := operand(node, index)) is not None and value.const_value is None
+    ]
+
+
+def steers(node: ir.Node, index: int) -> bool:
+    return index in record_of(node).steering
+
+
+def is_converted_by_us(node: ir.Node, sizes: Sizes) -> bool:
+    applies = record_of(node).converted
+    return GUARD in node.metadata_props or (applies is not None and applies(node, sizes))
+
+
+def untrusted_form(node: ir.Node) -> str | None:
+    """What about a node TVM refuses or, worse, computes differently; None if there is nothing."""
+    record = record_of(node)
+    checks = [*record.refuses, *[_computes_in_bfloat16, _new_attribute] * record.runs_in_tvm]
+    return next(filter(None, (check(node) for check in checks)), None)
+
+
+def _computes_in_bfloat16(node: ir.Node) -> str | None:
+    found = any(v and v.dtype == ir.DataType.BFLOAT16 for v in (*node.inputs, *node.outputs))
+    return "bfloat16 data" if found and not has_trait(node, Trait.STORES_BFLOAT16) else None
+
+
+def _new_attribute(node: ir.Node) -> str | None:
+    """The importer ignores an attribute that the standard added after it was written."""
+    if not onnx.defs.has(node.op_type, NEWEST_KNOWN_OPSET):
+        return None
+    known = onnx.defs.get_schema(node.op_type, NEWEST_KNOWN_OPSET).attributes
+    for name, declared in onnx.defs.get_schema(node.op_type).attributes.items():
+        if name not in known and name in node.attributes:
+            default = declared.default_value
+            found = node.attributes[name].value
+            if not default.name or found != ir.serde.deserialize_attribute(default).value:
+                return f"{name}={found}"
+    return None

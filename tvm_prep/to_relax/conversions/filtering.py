@@ -1,0 +1,74 @@
+"""Operators that keep as many elements as the data says."""
+
+import onnx_ir as ir
+from tvm import relax, tirx
+
+from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.layout import View, dense_view
+from tvm_prep.cpu.tir_sizes import Expr, size_of
+from tvm_prep.graph.nodes import attribute
+from tvm_prep.ops.sizes.size import Size
+from tvm_prep.to_relax.conversions.table import converts
+from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
+
+
+def _non_zero(code: Emitter, tensor: RelaxExpr, count: Expr) -> RelaxExpr:
+    """`count` is a new variable."""
+    data = code.view(tensor)
+    data = data if data.rank else data.insert_axes(0)
+    code.name_sizes(code.launch(_counting(data)), count)
+    return code.launch(_locating(data, size_of(count)))
+
+
+@converts("NonZero")
+def _non_zero_node(code: Emitter, node: ir.Node) -> RelaxExpr:
+    return _non_zero(code, code.operand(node, 0), code.shape(node.outputs[0])[1])
+
+
+@converts("Compress")
+def _compress(code: Emitter, node: ir.Node) -> RelaxExpr:
+    data, flags, axis = code.operand(node, 0), code.operand(node, 1), attribute(node, "axis")
+    if axis is None:
+        data, axis = code.emit(relax.op.flatten(data)), 0
+    length = tirx.min(code.shape(node.inputs[1])[0], data.ty.shape[axis])
+    flags = code.compute("flags", [length], lambda index, flags: flags(*index), flags)
+    count = code.shape(node.outputs[0])[axis]
+    return relax.op.take(data, relax.op.reshape(_non_zero(code, flags, count), [count]), axis)
+
+
+@converts("Unique")
+def _unique(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    options = bool(attribute(node, "sorted", 1)), True, True, True, attribute(node, "axis")
+    source = code.operand(node, 0)
+    # Under numpy 2, TVM's callback would give the inverse the shape of the input.
+    source = code.emit(relax.op.flatten(source)) if options[-1] is None else source
+    results = code.emit(relax.op.unique(source, *options))
+    return [code.emit(relax.TupleGetItem(results, index)) for index in range(len(node.outputs))]
+
+
+def _is_set(value: Expr) -> Expr:
+    if str(value.ty.dtype) == "bool":
+        return value
+    # Not `!=`, which TVM takes to be false for NaN.
+    return tirx.Not(tirx.EQ(value, tirx.const(0, str(value.ty.dtype))))
+
+
+def _counting(data: View) -> Kernel:
+    kernel = Kernel("count", dense_view([1], "int64"))
+    count = kernel.variables(0)
+    with kernel.grid(data.shape) as index:
+        count[0] = count[0] + _is_set(kernel.load(data, index)).astype("int64")
+    kernel.store(kernel.output, [0], count[0])
+    return kernel
+
+
+def _locating(data: View, count: Size) -> Kernel:
+    """`[axis, count]`: where the elements are, in row-major order."""
+    kernel = Kernel("non_zero", dense_view([data.rank, count], "int64"))
+    done = kernel.variables(0)
+    with kernel.grid(data.shape) as index, kernel.when(_is_set(kernel.load(data, index))):
+        column = kernel.let(done[0])
+        for axis, position in enumerate(index):
+            kernel.store(kernel.output, [axis, column], position)
+        done[0] = column + 1
+    return kernel
