@@ -17,11 +17,15 @@ from tvm.relax.frontend.onnx import from_onnx
 
 import tvm_prep
 from benchmarks.models import STATIC_MODELS, Model
+from benchmarks.page import table, write_section
 from tvm_prep.cli.timing.comparison import time_in_turns
 from tvm_prep.cli.timing.engine import Engine
 from tvm_prep.cpu.target import Machine, resolve_target
 from tvm_prep.graph.quiet import quiet
 
+METHOD = """`make costs` measures this. Compile time leaves out verification, and is a ratio to
+stock `from_onnx` and `tvm.compile` where those work. The batch figure is the time for each item on
+one thread. The last column needs a CPU with AVX-512."""
 BATCH = 10
 LIMITS = {"Compile / stock TVM": 1.5, "Batch of 10 / 10 of 1": 1.1, "x86-64-v3 / AVX-512": 2.2}
 
@@ -85,17 +89,19 @@ def main() -> int:
     )
     tvm_prep.compile(warm_up)
     tvm.compile(from_onnx(warm_up), "llvm")
-    print(f"| Model | {' | '.join(LIMITS)} |\n| --- |" + " ---: |" * len(LIMITS))
-    missed = []
+    missed, rows = [], []
     for name in sys.argv[1:] or STATIC_MODELS:
         with tempfile.TemporaryDirectory() as folder:
             ratios = measure(STATIC_MODELS[name], Path(folder))
         cells = ("not measured" if ratio is None else f"{ratio:.2f}" for ratio in ratios)
-        print(f"| {STATIC_MODELS[name].title} | {' | '.join(cells)} |", flush=True)
+        rows.append([STATIC_MODELS[name].title, *cells])
         pairs = zip(LIMITS.items(), ratios, strict=True)
         missed += [
             f"{name}: {what} is over {most}" for (what, most), ratio in pairs if (ratio or 0) > most
         ]
+    print(*(lines := table(["Model", *LIMITS], rows)), sep="\n")
+    if not sys.argv[1:]:
+        write_section("Compile time and batches", METHOD, lines)
     for fault in missed:
         print(f"MISSED {fault}", file=sys.stderr)
     return int(bool(missed))

@@ -2,7 +2,6 @@
 
 import statistics
 from dataclasses import dataclass
-from pathlib import Path
 
 from benchmarks.models import (
     DYNAMIC_MODELS,
@@ -11,10 +10,9 @@ from benchmarks.models import (
     QUANTISED_MODELS,
     STATIC_MODELS,
 )
+from benchmarks.page import DOCS, cpu_name, write_section
 from tvm_prep.cli.timing.comparison import ONNX_RUNTIME, OPENVINO, OURS, Timing
-from tvm_prep.cpu.target import describe_target, resolve_target
 
-DOCS = Path(__file__).parent.parent / "docs"
 WRAPPER = "from_onnx and cpu_pipeline"
 
 MAX_ERROR, MAX_QUANTISED_ERROR = 1e-3, 0.06  # of an output's largest value
@@ -28,10 +26,22 @@ GROUPS = {
 MAX_RUNTIME_RATIO = dict.fromkeys(DYNAMIC_MODELS, 1.5)
 MAX_RUNTIME_RATIO |= dict.fromkeys(("faster_rcnn", "piper", "minilm_int8"), 1.1)
 
-COLUMNS = (
-    "Model, Threads, Ours ms, ONNX Runtime ms, OpenVINO ms, Ours / ORT, Ours / faster peer, "
-    "Wrapper / ours, Memory / ORT, Error, Compile s, Stages, MACs in TVM, Time on host"
-).split(", ")
+COLUMNS = {
+    "Model": "",
+    "Threads": "",
+    "Ours ms": "The median time of one call of the bundle. The next two columns are the peers'.",
+    "ONNX Runtime ms": "",
+    "OpenVINO ms": "",
+    "Ours / ORT": "Our time over ONNX Runtime's. Below 1, we are faster.",
+    "Ours / faster peer": "Our time over that of the faster of ONNX Runtime and OpenVINO.",
+    "Wrapper / ours": "The time with `from_onnx`, `cpu_pipeline` and TVM's VM, over the bundle's.",
+    "Memory / ORT": "Our process's peak resident size over ONNX Runtime's.",
+    "Error": "The largest error on unseen inputs, as a share of the output's largest value.",
+    "Compile s": "The time of `compile`, verification included.",
+    "Stages": "How many stages the model runs as.",
+    "MACs in TVM": "The share of the multiply-accumulates that compiled code does.",
+    "Time on host": "The share of a call's time that host stages take.",
+}
 HEADER = f"| {' | '.join(COLUMNS)} |\n| --- |" + " ---: |" * (len(COLUMNS) - 1)
 
 
@@ -90,14 +100,8 @@ def _means(results: list[Result]) -> list[tuple[str, float, float, float]]:
     return means
 
 
-def cpu_name() -> str:
-    text = Path("/proc/cpuinfo").read_text()
-    name = text.partition("model name")[2].partition(":")[2].partition("\n")[0].strip()
-    return f"{name} ({describe_target(resolve_target('native'))['cpu']})".strip()
-
-
 def summary(results: list[Result]) -> list[str]:
-    return [f"CPU: {cpu_name()}. Geometric means of our time:", ""] + [
+    return ["Geometric means of our time:", ""] + [
         f"- {title}: {best:.2f} of the faster peer's, {runtime:.2f} of ONNX Runtime's"
         for title, best, runtime, _ in _means(results)
     ]
@@ -133,20 +137,22 @@ def missed_limits(results: list[Result]) -> list[str]:
 
 
 def write_docs(results: list[Result]) -> None:
-    lines = [
-        "# Benchmark results",
-        "",
-        "`make bench` writes this page. [Performance](performance.md) has the method.",
-    ]
-    lines += [
-        "",
-        "![Time as a share of the faster peer's](benchmark.svg)",
-        "",
-        *summary(results),
-        "",
-    ]
-    lines += [HEADER, *(result.row() for result in results)]
-    (DOCS / "benchmark.md").write_text("\n".join(lines) + "\n")
+    legend = [f"| {column} | {meaning} |" for column, meaning in COLUMNS.items() if meaning]
+    write_section(
+        "Speed",
+        "`make bench` measures this, as [Performance](performance.md#the-benchmark) describes.",
+        [
+            "![Time as a share of the faster peer's](benchmark.svg)",
+            "",
+            *summary(results),
+            "",
+            HEADER,
+            *(result.row() for result in results),
+            "",
+            "| Column | Meaning |\n| --- | --- |",
+            *legend,
+        ],
+    )
     (DOCS / "benchmark.svg").write_text(
         _chart([r for r in results if r.threads == results[0].threads])
     )

@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 
 import tvm_prep
+from benchmarks.page import table, write_section
 
 WIDTH, LAYERS = 4096, 33
 MAX_MEMORY_RATIO = 4
@@ -98,38 +99,52 @@ def in_fresh_process(step: str, argument: object) -> dict[str, float]:
     return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
 
 
-def check_size() -> bool:
+def check_size() -> tuple[list[list[str]], bool]:
     with tempfile.TemporaryDirectory() as folder:
         write_large_model(Path(folder))
         size = Path(folder, "large.data").stat().st_size
-        results = {step: in_fresh_process(step, folder) for step in ("compile", "run")}
-    print(f"A model of {size / 1e9:.2f} GB")
-    for step, found in results.items():
-        print(
-            f"  {step:<8}{found['seconds']:6.1f} s of CPU, peak {found['bytes'] / 1e9:.2f} GB, "
-            f"{found['bytes'] / size:.2f} times its size"
-        )
-    print(f"  error: {results['run']['error']:.1e} of the largest value", flush=True)
-    return all(
-        found["bytes"] <= MAX_MEMORY_RATIO * size and found["error"] <= MAX_ERROR
-        for found in results.values()
+        results = [in_fresh_process(step, folder) for step in ("compile", "run")]
+    jobs = (
+        f"Compile, verify and save {size / 1e9:.2f} GB of dense layers",
+        "Load it and run it once",
     )
+    rows = [
+        [job, f"{found['seconds']:.1f} s", f"{found['bytes'] / size:.2f} times its size"]
+        for job, found in zip(jobs, results, strict=True)
+    ]
+    fits = all(found["bytes"] <= MAX_MEMORY_RATIO * size for found in results)
+    return rows, fits and results[1]["error"] <= MAX_ERROR
 
 
-def check_length() -> bool:
+def check_length() -> tuple[list[list[str]], bool]:
     short, long = results = [in_fresh_process("prepare", count) for count in NODE_COUNTS]
-    for count, found in zip(NODE_COUNTS, results, strict=True):
-        print(f"{count:6,} nodes:{found['seconds']:6.1f} s of CPU, {found['bytes'] / 1e6:.0f} MB")
-    growth = [long[key] / short[key] for key in ("seconds", "bytes")]
-    print(f"Growth: {growth[0]:.1f} times in time, {growth[1]:.1f} times in memory", flush=True)
-    return max(growth) <= MAX_GROWTH
+    rows = [
+        [
+            f"`prepare`, {count:,} nodes",
+            f"{found['seconds']:.1f} s",
+            f"{found['bytes'] / 1e6:.0f} MB above the imports",
+        ]
+        for count, found in zip(NODE_COUNTS, results, strict=True)
+    ]
+    return rows, max(long[key] / short[key] for key in ("seconds", "bytes")) <= MAX_GROWTH
+
+
+def main(names: list[str]) -> int | str | None:
+    checks = {"size": check_size, "length": check_length}
+    if not set(names) <= checks.keys():
+        return __doc__
+    results = {name: checks[name]() for name in names or checks}
+    rows = [row for own, _ in results.values() for row in own]
+    print(*(lines := table(["Job", "CPU time", "Peak memory"], rows)), sep="\n")
+    if not names:
+        method = "`make scale` builds these models. Peak memory includes mapped files."
+        write_section("Large models", method, lines)
+    missed = [name for name, (_, passed) in results.items() if not passed]
+    return f"Missed a limit: {', '.join(missed)}" if missed else 0
 
 
 if __name__ == "__main__":
-    checks = {"size": check_size, "length": check_length}
     if sys.argv[1:2] == ["--measure"]:
         print(json.dumps(measure(*sys.argv[2:])))
-    elif not set(sys.argv[1:]) <= checks.keys():
-        sys.exit(__doc__)
-    elif missed := [name for name in sys.argv[1:] or checks if not checks[name]()]:
-        sys.exit(f"Missed the limit: {', '.join(missed)}")
+    else:
+        sys.exit(main(sys.argv[1:]))

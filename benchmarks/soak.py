@@ -15,8 +15,11 @@ import onnx
 import tvm_prep
 from benchmarks.engines import Feeds, onnxruntime_runner, relative_error
 from benchmarks.models import MODELS
+from benchmarks.page import table, write_section
 
 CALLERS, CALLS, PARTS = 4, 10_000, 10
+METHOD = f"""`make soak` has {CALLERS} threads make {CALLS:,} calls on one loaded model, and
+compares each answer with ONNX Runtime's."""
 MAX_ERROR = 1e-3
 MAX_GROWTH_MB = 5
 ROWS = 400
@@ -47,7 +50,9 @@ def filter_inputs(kept: int) -> Feeds:
     return {"x": x}
 
 
-def soak(title: str, path: Path, inputs: list[Feeds], bundle: Path, **options: object) -> bool:
+def soak(
+    title: str, path: Path, inputs: list[Feeds], bundle: Path, **options: object
+) -> tuple[list[str], bool]:
     tvm_prep.compile(path, samples=inputs[:1], **options).save(bundle)
     answers = list(map(onnxruntime_runner(path), inputs))
     model = tvm_prep.load(bundle, threads=1)
@@ -63,13 +68,11 @@ def soak(title: str, path: Path, inputs: list[Feeds], bundle: Path, **options: o
             right += sum(callers.map(is_right, calls.tolist()))
             memory.append(resident_megabytes())
     growth, stages = max(memory) - memory[0], " + ".join(s.engine for s in model.report.stages)
-    print(f"| {title} | {stages} | {right:,} of {CALLS:,} | {growth:.1f} |", flush=True)
-    return right == CALLS and growth <= MAX_GROWTH_MB
+    row = [title, stages, f"{right:,} of {CALLS:,}", f"{growth:.1f}"]
+    return row, right == CALLS and growth <= MAX_GROWTH_MB
 
 
 def main(scratch: Path) -> bool:
-    print(f"| Model | Stages | Right answers | MB gained after call {CALLS // PARTS:,} |")
-    print("| --- " * 4 + "|")
     real, bundle = MODELS["ocr_cls"], scratch / "bundle"
     # The largest comes first, so that what a call needs is no part of the growth.
     varied = [filter_inputs(kept) for kept in range(ROWS, 0, -1)]
@@ -80,7 +83,10 @@ def main(scratch: Path) -> bool:
         soak(f"A filter that keeps 1 to {ROWS} rows", in_tvm, varied, bundle, split="never"),
         soak("The same with a host stage", split, varied, bundle),
     ]
-    return all(results)
+    columns = ["Model", "Stages", "Right answers", f"MB gained after call {CALLS // PARTS:,}"]
+    print(*(lines := table(columns, [row for row, _ in results])), sep="\n")
+    write_section("Many calls", METHOD, lines)
+    return all(passed for _, passed in results)
 
 
 if __name__ == "__main__":

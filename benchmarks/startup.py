@@ -15,10 +15,14 @@ import numpy as np
 import tvm_prep
 from benchmarks.engines import SAMPLE_SEED, UNSEEN_SEED, relative_error
 from benchmarks.models import MODELS
+from benchmarks.page import table, write_section
 from benchmarks.results import MAX_ERROR
 
 NAMES = ("resnet50", "minilm")
 ROUNDS = 7
+METHOD = f"""`make bench` times the imports, `load` and one run in a fresh process, beside
+creating an ONNX Runtime session and running it once. Each time is the median of {ROUNDS}, on one
+thread, with the files in the page cache."""
 SCRIPT = """
 import sys, time
 started = time.perf_counter()
@@ -46,7 +50,7 @@ def first_answer(opening: str, path: Path, threads: int, scratch: Path) -> tuple
         return 1000 * seconds, list(outputs.values())
 
 
-def compare(name: str, threads: int, scratch: Path) -> bool:
+def compare(name: str, threads: int, scratch: Path) -> tuple[list[str], bool]:
     model, bundle = MODELS[name], scratch / name
     tvm_prep.compile(model.path(), samples=[model.inputs(SAMPLE_SEED)]).save(bundle)
     np.savez(scratch / "in.npz", **model.inputs(UNSEEN_SEED))
@@ -55,9 +59,8 @@ def compare(name: str, threads: int, scratch: Path) -> bool:
     error = relative_error(*(first_answer(*side, threads, scratch)[1] for side in sides))
     rounds = [[first_answer(*side, threads, scratch)[0] for side in sides] for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    row = f"{ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} | {error:.1e}"
-    print(f"| {model.title} | {row} |", flush=True)
-    return ours < theirs and error <= MAX_ERROR
+    row = [model.title, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}", f"{error:.1e}"]
+    return row, ours < theirs and error <= MAX_ERROR
 
 
 def main() -> int | str:
@@ -67,10 +70,13 @@ def main() -> int | str:
     arguments = parser.parse_args()
     if not (names := [name for name in NAMES if name in (arguments.models or NAMES)]):
         return 0
-    print(f"\nImports, loading and one run in a fresh process; the median of {ROUNDS}\n")
-    print("| Model | Bundle, ms | ONNX Runtime, ms | Ratio | Error |\n" + "| --- " * 5 + "|")
     with tempfile.TemporaryDirectory() as folder:
-        missed = [name for name in names if not compare(name, arguments.threads, Path(folder))]
+        results = {name: compare(name, arguments.threads, Path(folder)) for name in names}
+    columns = ["Model", "Bundle, ms", "ONNX Runtime, ms", "Ratio", "Error"]
+    print("", *(lines := table(columns, [row for row, _ in results.values()])), sep="\n")
+    if not arguments.models and arguments.threads == 1:
+        write_section("Start-up", METHOD, lines)
+    missed = [name for name, (_, passed) in results.items() if not passed]
     return f"Slower to start, or wrong: {', '.join(missed)}" if missed else 0
 
 
