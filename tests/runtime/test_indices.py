@@ -53,11 +53,11 @@ def test_between_nodes_with_the_generic_schedule(monkeypatch):
     assert_checks_indices(compiled, MODEL, FEEDS)
 
 
-def test_a_faulty_gather_goes_to_the_host_and_not_to_the_generic_schedule(monkeypatch):
+def test_a_faulty_gather_keeps_its_check_in_the_generic_schedule(monkeypatch):
     def broken(*_):
         raise RuntimeError("no kernel")
 
     monkeypatch.setattr(reading, "gather", broken)
     compiled = tvm_prep.compile(MODEL, samples=[FEEDS], strict=False)
-    assert "runs on the host" in compiled.report.notes[0]
+    assert "generic schedule" in compiled.report.notes[0]
     assert_checks_indices(compiled, MODEL, FEEDS)

@@ -14,6 +14,7 @@ from tvm_prep.cpu.emit.generic import schedule_remaining
 from tvm_prep.cpu.passes.composites import tag_of
 from tvm_prep.cpu.passes.fusion import fuse, groups_text
 from tvm_prep.cpu.passes.legalizing import legalize
+from tvm_prep.cpu.passes.mending import with_empty_axes_mended
 from tvm_prep.cpu.passes.planning import make_plan
 from tvm_prep.cpu.passes.readers import READERS
 from tvm_prep.cpu.passes.reading import Reader
@@ -65,7 +66,7 @@ def optimize(
                 relax.transform.ConvertToDataflow(min_size=1),
                 relax.transform.DeadCodeElimination(),
             ]
-        )(mod)
+        )(with_empty_axes_mended(mod))
     dump("legalised.py", mod.script)
     builder = relax.BlockBuilder(mod)
 

@@ -10,14 +10,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tvm_prep.graph.departures import departs
 from tvm_prep.graph.exact_kernels import with_exact_kernels
-from tvm_prep.graph.nodes import attribute, describe, detached, dims_of, operand, sources
+from tvm_prep.graph.nodes import describe, detached, sources
 from tvm_prep.graph.parts import part_of, up_to
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.graph.skeleton import skeleton
 from tvm_prep.graph.writing import is_large
 from tvm_prep.report.faults import first_line
-from tvm_prep.report.trace import log
+from tvm_prep.report.trace import ignoring, log
 from tvm_prep.runtime.host_engines import (
     ONNX_RUNTIME,
     REFERENCE,
@@ -28,96 +29,33 @@ from tvm_prep.runtime.host_engines import (
 # An array, a list of arrays for a sequence, or None for an optional value that is absent.
 Feeds = Mapping[str, Any]
 
+_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Sqrt": np.sqrt,
+}
+
 
 class HostError(Exception):
     """The host cannot load or run a model."""
 
 
-def _same_padding_with_dilation(node: ir.Node) -> bool:
-    same = attribute(node, "auto_pad", "").startswith("SAME")
-    return same and node.op_type != "ConvTranspose" and max(attribute(node, "dilations", [1])) > 1
-
-
-def _same_padding_with_long_strides(node: ir.Node) -> bool:
-    """Where a Conv's padding comes out negative, ONNX Runtime crops the input."""
-    if node.op_type != "Conv" or not attribute(node, "auto_pad", "").startswith("SAME"):
-        return False
-    kernel = attribute(node, "kernel_shape") or (dims_of(node.inputs[1]) or [])[2:]
-    pairs = zip(attribute(node, "strides", ()), kernel, strict=False)
-    return any(size and stride > size + 2 for stride, size in pairs)
-
-
-def _crop_and_resize(node: ir.Node) -> bool:
-    """ONNX Runtime ignores the `roi` of an axis that keeps its size."""
-    return attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-
-
-def _zero_point_for_each_filter(node: ir.Node) -> bool:
-    return node.op_type == "ConvInteger" and dims_of(operand(node, 3)) not in (None, [], [1])
-
-
-def _type_without_numpy_form(node: ir.Node) -> bool:
-    ends = (
-        v
-        for v in (*node.inputs, *node.outputs)
-        if v and (v.is_graph_input() or v.is_graph_output())
-    )
-    return any(v.dtype is not None and v.dtype.numpy().kind == "V" for v in ends)
-
-
-def _counts_overhang(node: ir.Node) -> bool:
-    """With no `pads`, the standard's tests average over all of a `ceil_mode` window."""
-    padded = "pads" in node.attributes or attribute(node, "auto_pad", "NOTSET") != "NOTSET"
-    return not padded and all(attribute(node, name) for name in ("ceil_mode", "count_include_pad"))
-
-
-def _masked_attention(node: ir.Node) -> bool:
-    """ONNX Runtime masks scores with a finite number, and does not pad a short mask."""
-    if node.op_type != "Attention":
-        return False
-    shows_scores = len(node.outputs) > 3 and attribute(node, "qk_matmul_output_mode", 0) > 0
-    return shows_scores or (operand(node, 3) is not None and operand(node, 6) is not None)
-
-
-def _unpooling_of_many_axes(node: ir.Node) -> bool:
-    return node.op_type == "MaxUnpool" and len(attribute(node, "kernel_shape")) > 3
-
-
-def _col2im_of_volumes(node: ir.Node) -> bool:
-    """Beyond two spatial axes, ONNX Runtime is right only for the first of a batch."""
-    return node.op_type == "Col2Im" and dims_of(node.inputs[1]) not in (None, [2])
-
-
-def _extreme_of_no_booleans(node: ir.Node) -> bool:
-    x = node.inputs[0] if node.op_type in ("ReduceMax", "ReduceMin") else None
-    return x is not None and x.dtype == ir.DataType.BOOL and 0 in (dims_of(x) or ())
-
-
-# Where ONNX Runtime loads a model but does not give the standard's answer, the standard decides.
-_ONNX_RUNTIME_DEPARTURES = (
-    _same_padding_with_dilation,
-    _same_padding_with_long_strides,
-    _crop_and_resize,
-    _type_without_numpy_form,
-    _counts_overhang,
-    _masked_attention,
-    _unpooling_of_many_axes,
-    _col2im_of_volumes,
-    _extreme_of_no_booleans,
-    _zero_point_for_each_filter,
-)
-
-
 class HostModel:
-    """A model loaded on the host, with graph optimisation off unless asked for."""
+    """A model loaded on the host, with graph optimisation off unless asked for.
 
-    def __init__(self, model: ir.Model, *, optimised: bool = False) -> None:
+    `by_standard` takes `onnx.reference`, even where ONNX Runtime could run the model.
+    """
+
+    def __init__(
+        self, model: ir.Model, *, optimised: bool = False, by_standard: bool = False
+    ) -> None:
         self.engine = ONNX_RUNTIME
         self._inputs = [str(value.name) for value in model.graph.inputs]
         self._session: Any = None
         refusal = None
-        nodes = (node for node in model.graph.all_nodes() if not node.domain)
-        if not any(departs(node) for node in nodes for departs in _ONNX_RUNTIME_DEPARTURES):
+        if not by_standard and not any(map(departs, model.graph.all_nodes())):
             try:
                 self._session = _onnxruntime_session(model, optimised)
                 return
@@ -181,6 +119,8 @@ def onnxruntime_types(
 def evaluate(node: ir.Node, inputs: list[np.ndarray | None], model: ir.Model) -> list[Any] | None:
     """The outputs of one node on known inputs; None if neither engine can compute them."""
     feeds = {f"i{index}": array for index, array in enumerate(inputs) if array is not None}
+    if (quick := _in_numpy(node, list(feeds.values()))) is not None:
+        return [quick]
     proto = detached(node)
     graph = onnx.helper.make_graph(
         [proto],
@@ -201,7 +141,7 @@ def evaluate(node: ir.Node, inputs: list[np.ndarray | None], model: ir.Model) ->
         log.debug("ONNX Runtime cannot load %s: %s", describe(node), first_line(error))
         session = None
     engines: list[Callable[[], Any]] = [lambda: reference_session(alone)]
-    if session is not None and not any(departs(node) for departs in _ONNX_RUNTIME_DEPARTURES):
+    if session is not None and not departs(node):
         engines.insert(0, lambda: session)
     for engine in engines:
         try:
@@ -209,6 +149,20 @@ def evaluate(node: ir.Node, inputs: list[np.ndarray | None], model: ir.Model) ->
                 return list(engine().run(None, feeds))
         except Exception as error:  # The node stays, and a later step explains why.
             log.debug("%s cannot be evaluated: %s", describe(node), first_line(error))
+    return None
+
+
+def _in_numpy(node: ir.Node, arrays: list[np.ndarray]) -> np.ndarray | None:
+    """Plain arithmetic, which spares a session, and a division that would trap in one."""
+    if node.attributes:  # Such as the `broadcast` of old opsets.
+        return None
+    kinds = {array.dtype.name for array in arrays}
+    with np.errstate(all="ignore"), ignoring("numpy cannot fold a node", ValueError):
+        if node.op_type in _ARITHMETIC and kinds in ({"float32"}, {"float64"}):
+            return _ARITHMETIC[node.op_type](*arrays)
+        if node.op_type == "Div" and kinds in ({"int32"}, {"int64"}) and arrays[1].all():
+            a, b = arrays
+            return (a - np.fmod(a, np.where(b == -1, -b, b))) // b
     return None
 
 

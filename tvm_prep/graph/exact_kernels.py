@@ -1,14 +1,17 @@
-"""Steering ONNX Runtime away from integer kernels whose answer depends on the CPU.
+"""Steering ONNX Runtime away from integer kernels that trap, or whose answer depends on the CPU.
 
 On x86 without VNNI it multiplies unsigned by signed bytes in pairs that saturate at 16 bits.
-Its own cure, `session.x64quantprecision`, does nothing while graph optimisation is off.
+Its own cure, `session.x64quantprecision`, does nothing while graph optimisation is off. And
+dividing the lowest integer by -1 kills the process.
 """
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from tvm_prep.graph.names import make_names_unique
-from tvm_prep.graph.nodes import attribute, operand
+from tvm_prep.graph.nodes import attribute, made_by, operand, required
+from tvm_prep.graph.skeleton import skeleton
 
 # Positions: the factor that must not be signed alone and its zero point, then the other's two.
 _FACTORS = {
@@ -21,16 +24,23 @@ _FACTORS = {
     ("com.microsoft", "MatMulIntegerToFloat"): (1, 5, 0, 4),
     ("com.microsoft", "DynamicQuantizeMatMul"): (1, 3),
 }
+_TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
+_FIRST_OPSET_WITH_WHERE = 11  # and with Equal on every type
 
 
 def with_exact_kernels(model: ir.Model) -> ir.Model:
     """A copy that means the same and keeps off those kernels; the model itself if it does."""
-    if not any(_may_saturate(node) or _rounds_input(node) for node in model.graph.all_nodes()):
+    trapping = _trapping_divisions(model)
+    if not trapping and not any(
+        _may_saturate(node) or _rounds_input(node) for node in model.graph.all_nodes()
+    ):
         return model
     model = model.clone()
     model.opset_imports.setdefault("", 13)
     for node in list(model.graph.all_nodes()):
-        if _rounds_input(node):
+        if node.outputs[0].name in trapping:
+            _divide_safely(node, trapping[node.outputs[0].name])
+        elif _rounds_input(node):
             del node.attributes["accuracy_level"]
         elif _may_saturate(node):
             levels, zero = _FACTORS[node.domain, node.op_type][:2]
@@ -41,6 +51,43 @@ def with_exact_kernels(model: ir.Model) -> ir.Model:
                 node.replace_input_with(index, _unsigned(node, index))
     make_names_unique(model)
     return model
+
+
+def _trapping_divisions(model: ir.Model) -> dict[str | None, ir.DataType]:
+    """The type of each signed division whose divisor may be -1, by the name of its result."""
+
+    def may_be_minus_one(value: ir.Value) -> bool:
+        tensor = ir.convenience.get_const_tensor(value)
+        return value.dtype in (None, *_TRAPPING) and (tensor is None or -1 in tensor.numpy())
+
+    divisions = [
+        node
+        for node in model.graph.all_nodes()
+        if made_by(node.outputs[0], "Div") and may_be_minus_one(required(node, 1))
+    ]
+    if not divisions or model.opset_imports.get("", 0) < _FIRST_OPSET_WITH_WHERE:
+        return {}
+    types = {
+        node.outputs[0].name: required(node, 0).dtype or required(node, 1).dtype
+        for node in divisions
+    }
+    if None in types.values():
+        inferred = ir.serde.deserialize_model(onnx.shape_inference.infer_shapes(skeleton(model)))
+        results = (node.outputs[0] for node in inferred.graph.all_nodes())
+        types |= {
+            value.name: value.dtype for value in results if value.name in types and value.dtype
+        }
+    return {name: dtype for name, dtype in types.items() if dtype and dtype in _TRAPPING}
+
+
+def _divide_safely(node: ir.Node, dtype: ir.DataType) -> None:
+    """Where the divisor is -1, negate both operands. The lowest integer then wraps to itself."""
+    one, minus_one = (
+        _before(node, "Constant", value=ir.tensor(np.array(n, dtype.numpy()))) for n in (1, -1)
+    )
+    sign = _before(node, "Where", _before(node, "Equal", node.inputs[1], minus_one), minus_one, one)
+    for index in range(2):
+        node.replace_input_with(index, _before(node, "Mul", node.inputs[index], sign))
 
 
 def _rounds_input(node: ir.Node) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import onnx
 import onnx_ir as ir
 
-from tvm_prep.errors import InvalidModelError
+from tvm_prep.errors import InvalidModelError, UnsupportedError
+from tvm_prep.graph.limits import excess
 from tvm_prep.graph.nodes import constant, declaration, describe, detached, schema_of, subgraphs
 from tvm_prep.graph.skeleton import LARGEST_OPERAND
 from tvm_prep.report.faults import first_line
@@ -53,6 +54,11 @@ def infer_node(node: ir.Node, model: ir.Model) -> None:
     node.meta.pop(FAULT, None)
     for value, (kind, shape) in zip(node.outputs, results or (), strict=False):
         value.type, value.shape = kind or value.type, _refined(shape, value.shape)
+        if node.graph is model.graph and (too_much := excess(value.shape or ())):
+            raise UnsupportedError(
+                f"The result of {describe(node)} would have {too_much}. "
+                "Check the constants and the input shapes that give it its size."
+            )
 
 
 def inferred_outputs(

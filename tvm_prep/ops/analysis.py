@@ -1,15 +1,29 @@
 """One pass over a model that gives every tensor a shape, in numbers and symbols."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from tvm_prep.graph.evaluation import onnxruntime_types
 from tvm_prep.graph.inference import Inferred, ShapeFault, inferred_outputs
+from tvm_prep.graph.limits import MOST_ELEMENTS
 from tvm_prep.graph.nodes import attribute, describe, static_shape, subgraphs
+from tvm_prep.ops.indices import require_constant_indices_inside
 from tvm_prep.ops.sizes.facts import LARGEST_CONTENT, Sizes, as_content
-from tvm_prep.ops.sizes.size import Bounds, Shape, Size, Symbol, is_static, static, symbols_of
+from tvm_prep.ops.sizes.size import (
+    Bounds,
+    Shape,
+    Size,
+    Symbol,
+    is_static,
+    limits,
+    ordered_terms,
+    product,
+    static,
+    symbols_of,
+)
 from tvm_prep.ops.table import record_of
 from tvm_prep.report.faults import own_work
 from tvm_prep.report.trace import is_strict, log
@@ -48,14 +62,43 @@ class _Analysis:
     def run(self, graph: ir.Graph) -> None:
         sizes = self.sizes
         for node in graph:
+            sizes.conditions.pop(node, None)
+            sizes.growing.pop(node, None)
             for value, shape in zip(node.outputs, self._shapes(node), strict=False):
                 known = shape is not None and _is_tensor(value)
                 sizes.shapes[value] = sizes.extents(node, shape or ()) if known else None
                 sizes.contents.pop(value, None)
+                self._check_extents(node, sizes.shapes[value] or ())
                 # What a branch implies does not hold where it is not taken.
                 for dim in (sizes.shapes[value] or ()) if graph is self._model.graph else ():
                     sizes.algebra.note_extent(dim)
+            require_constant_indices_inside(node, sizes)
             self._follow_elements(node)
+
+    def _check_extents(self, node: ir.Node, shape: Shape) -> None:
+        """Ask for the checks that a result's sizes are not negative, and not too many."""
+        for dim in shape:
+            self.sizes.require(node, dim, "a size of the result is negative")
+        count = product(shape)
+        if limits(count)[1] <= MOST_ELEMENTS or any(subgraphs(node)):
+            return
+        # A fixed multiple of a tensor that exists is far from overflowing.
+        symbols = _variable_part(count)
+        operands = (self.sizes.shape(value) for value in node.inputs)
+        if not any(own and symbols <= _variable_part(product(own)) for own in operands):
+            # A size that the node itself finds, as NonZero does, is not there to check before it.
+            known = self._symbols_in_operands(node)
+            found = {s for s in symbols_of(count) if s.kind == "given"} - known
+            checked = [dim for dim in shape if found.isdisjoint(symbols_of(dim))]
+            if limits(product(checked))[1] > MOST_ELEMENTS:
+                self.sizes.growing.setdefault(node, []).append(tuple(checked))
+
+    def _symbols_in_operands(self, node: ir.Node) -> set[Symbol]:
+        shapes = (self.sizes.shape(value) or () for value in node.inputs)
+        contents = (
+            list(self.sizes.contents[v].flat) for v in node.inputs if v in self.sizes.contents
+        )
+        return {s for dims in (*shapes, *contents) for dim in dims for s in symbols_of(dim)}
 
     def _follow_elements(self, node: ir.Node) -> None:
         """Record the elements of a small output, if they follow from those of the inputs."""
@@ -80,9 +123,9 @@ class _Analysis:
         given = [value for value in node.inputs if value is not None]
         fixed = [static_shape(value) for value in node.outputs]
         settled = None not in fixed and all(map(self.sizes.is_static, given))
-        if settled and kind not in ("Slice", "Pad"):
-            return fixed
         shapes_of = record_of(node).shape
+        if settled and shapes_of is None:
+            return fixed
         if shapes_of and all(self.sizes.shape(v) is not None for v in given):
             try:
                 if (found := shapes_of(self.sizes, node)) is not None:
@@ -93,7 +136,7 @@ class _Analysis:
                     with own_work(f"work out the shapes at {describe(node)}"):
                         raise
                 log.warning("The shape function fails at %s: %r", describe(node), error)
-        return self._from_onnx(node)
+        return fixed if settled else self._from_onnx(node)
 
     def _from_onnx(self, node: ir.Node) -> list[Shape | None]:
         """ONNX carries the names of dimensions through most operators."""
@@ -193,3 +236,13 @@ class _Analysis:
             return before is None
         pairs = zip(before, after, strict=True)
         return all(old == new or not outside >= set(symbols_of(old)) for old, new in pairs)
+
+
+def _variable_part(count: Size) -> Counter[Symbol]:
+    """The symbols of the highest term. One that only divides or limits another stands for that."""
+    return Counter(_root(symbol) for symbol in ordered_terms(count)[0][0])
+
+
+def _root(symbol: Symbol) -> Symbol:
+    inner = [each for operand in symbol.operands for each in symbols_of(operand)]
+    return _root(inner[0]) if len(inner) == 1 and symbol.kind != "computed" else symbol

@@ -48,16 +48,20 @@ class Trait(Flag):
     """It takes a type from an operand or an attribute, or does not read the elements at all."""
     STORES_BFLOAT16 = auto()
     """TVM runs it on bfloat16, with which it cannot compute."""
+    QUANTISED = auto()
+    """It rounds to levels, so that one flipped rounding can move the result a long way."""
     ROUTINE = auto()
-    """Our conversion only saves time or follows sizes, so `inspect` does not list it."""
+    """Its conversion only saves time or mends a corner case, so `inspect` does not list it."""
 
 
 @dataclass(frozen=True)
 class Indexing:
-    """The operand at `position` holds indices into the first. `limit` is their end, if known."""
+    """The operand at `position` holds indices into the first."""
 
     position: int
-    limit: Callable[[ir.Node], int | None]
+    axes: Callable[[ir.Node], Sequence[int]]
+    """The axis that they select from. With several, the indices' last axis has one for each."""
+    checked_by_kernel: bool = False
 
 
 def light(_node: ir.Node, _shape: ShapeOf) -> int:

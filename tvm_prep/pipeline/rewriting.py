@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from tvm_prep.errors import UnsupportedError, VerificationError
+from tvm_prep.graph.departures import departing_form
 from tvm_prep.graph.evaluation import Feeds, HostModel
 from tvm_prep.graph.guards import guards_of, with_guards
 from tvm_prep.graph.inference import ShapeFault, infer_graph
@@ -36,6 +37,7 @@ from tvm_prep.verify.culprit import Culprit, changed_by_rule
 from tvm_prep.verify.seeding import seeded
 from tvm_prep.verify.verifier import Verifier
 
+_SIMPLIFYING_ROUNDS = 3
 # Without these, nothing that follows would be sound.
 _ESSENTIAL = ("inline_functions", "lift_constants", "upgrade_opset")
 
@@ -60,8 +62,12 @@ def rewrite(
     driver.until_stable(repeated)
     while driver.once([Rule("pin_values", pinner.pin_needed)]):
         driver.until_stable(repeated)
-    driver.once([simplify])
-    driver.until_stable(repeated)
+    # A fusion can take the next only once its new weights are folded.
+    for _ in range(_SIMPLIFYING_ROUNDS):
+        changed = driver.once([simplify])
+        driver.until_stable(repeated)
+        if not changed:
+            break
     passes.RemoveUnusedNodesPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
     infer_graph(model)
@@ -90,6 +96,12 @@ class Rewriting:
             report.count(repair.kind, 1)
             report.note(repair.text)
         report.notes += self._recoveries
+        for node in request.model.graph.all_nodes():
+            if form := departing_form(node):
+                report.note(
+                    f"ONNX Runtime and the standard can differ on {node.op_type} with {form}. "
+                    "This model follows the standard."
+                )
         graph = self.graph = request.model.clone()
         self._pinner = Pinner(options.pin, options.split, request.samples, report)
         driver = Driver(graph, report, self._skip, self._own, after_rule)
@@ -122,9 +134,8 @@ class Rewriting:
         """Under `split="auto"`, a built-in rule that fails is left out and the work done again."""
         while True:
             try:
-                verifier.check(
-                    _runner(with_guards(self.graph, guards_of(self.graph))), "prepared graph"
-                )
+                guarded = with_guards(self.graph, guards_of(self.graph))
+                verifier.check_with_probes(_runner(guarded), "prepared graph", self.report)
                 return
             except Difference as difference:
                 found = self._find_rule(verifier, difference.feeds)

@@ -5,7 +5,7 @@ from tvm_prep.options import Options, did_you_mean
 from tvm_prep.rules import microsoft
 from tvm_prep.rules.fold.branches import drop_invalid_branch
 from tvm_prep.rules.fold.constants import fold_constants, lift_constants
-from tvm_prep.rules.fold.proved_sizes import fold_sizes
+from tvm_prep.rules.fold.proved_sizes import drop_idle_moves, fold_sizes
 from tvm_prep.rules.fuse import layer_norm, softmax
 from tvm_prep.rules.fuse.simplify import simplify
 from tvm_prep.rules.legalise import (
@@ -40,6 +40,7 @@ REWRITES = (
     elementwise.remove_dropout,
     elementwise.cast_like_to_cast,
     elementwise.drop_idle_cast,
+    drop_idle_moves,
     softmax.fuse_log_softmax,
     softmax.precise_log_softmax,
     precision.compute_in_float32,
@@ -74,6 +75,7 @@ REWRITES = (
     slicing.clamp_backward_slice,
     slicing.drop_empty_operands,
     loops.unroll_loop,
+    loops.unroll_loop_with_exit,
     loops.unroll_scan,
     sequences.expand_sequence_map,
     sequences.unpack_sequence,

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder, note_objection, replace_node
 from tvm_prep.graph.evaluation import onnxruntime_types
+from tvm_prep.graph.limits import LONGEST_AXIS
 from tvm_prep.graph.nodes import (
     attribute,
     constant,
@@ -122,6 +123,13 @@ class Call(Builder):
         if (array := constant(value)) is not None:
             return self.constant(array.take(range(array.shape[axis])[start:end], axis))
         return self.op("Slice", value, [start], [end], [axis])
+
+    def rows(self, table: ir.Value, numbers: ir.Value) -> ir.Value:
+        """Rows of a table. Unlike in a Gather, a negative number is out of range."""
+        numbers = self.cast(numbers, ir.DataType.INT64)
+        return self.op(
+            "Gather", table, self.op("Where", self.op("Less", numbers, 0), LONGEST_AXIS, numbers)
+        )
 
     def plus(self, value: ir.Value, term: ir.Value | None) -> ir.Value:
         return value if term is None else self.op("Add", value, term)

@@ -24,3 +24,7 @@ try:
     import tvm_ffi
 finally:
     sys.meta_path = [finder for finder in sys.meta_path if finder is not _refusal]
+
+
+# Ctrl-C in a Python callback would otherwise come out of TVM as an empty RuntimeError.
+tvm_ffi.register_error(KeyboardInterrupt)

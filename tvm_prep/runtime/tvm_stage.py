@@ -47,6 +47,11 @@ class TvmStage:
                 f"{_cause(error)}. Check that the original model accepts this input."
             ) from None
         except Exception as error:  # The FFI picks the Python type from the C++ message.
+            if isinstance(error, MemoryError) or "bad_alloc" in str(error):
+                raise InputError(
+                    "This input asks for a tensor that does not fit in memory. "
+                    "Check the inputs that hold sizes."
+                ) from None
             raise PrepError(
                 f"The compiled code failed: {_cause(error)}. "
                 "Check that the original model accepts this input."

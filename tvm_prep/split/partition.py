@@ -7,10 +7,10 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from tvm_prep.graph.nodes import ancestors, constant, descendants, sources, static_shape, within
+from tvm_prep.graph.nodes import ancestors, descendants, sources, within
 from tvm_prep.ops.cost import has_arithmetic
 from tvm_prep.ops.record import Trait
-from tvm_prep.ops.table import has_trait, record_of
+from tvm_prep.ops.table import has_trait
 
 # "generic" is TVM with its own loops, for a node on which a fast kernel failed verification.
 Place = Literal["tvm", "host", "generic"]
@@ -23,23 +23,9 @@ class Group:
     nodes: list[ir.Node]
 
 
-def needs_bounds_check(node: ir.Node) -> bool:
-    """Whether an input could put an index out of range. TVM's own loops would not notice."""
-    return any(
-        (indexing := record_of(inner).indexing) is not None
-        and (
-            constant(inner.inputs[indexing.position]) is None
-            or static_shape(inner.inputs[0]) is None
-        )
-        for inner in within(node)
-    )
-
-
 def fewest_cuts(graph: ir.Graph, placed: Mapping[ir.Node, Place]) -> list[Group]:
     """Arithmetic stays in TVM. Light nodes go wherever they cause no cut, TVM if they can."""
     needs: dict[ir.Node, Place] = {node: "tvm" for node in graph if has_arithmetic(node)}
-    if "generic" in placed.values():
-        needs.update(dict.fromkeys(filter(needs_bounds_check, graph), "tvm"))
     needs.update(placed)
     feeders = {node: {value.producer() for value in sources(node)} - {None} for node in graph}
 

@@ -10,11 +10,12 @@ import tvm
 from tvm import relax, te, tirx
 
 from tvm_prep.cpu.emit.calling import call_kernel
-from tvm_prep.cpu.emit.portable import Signature, composite_function
+from tvm_prep.cpu.emit.portable import CompositeCalls, ResultType
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.composite import Composite
 from tvm_prep.cpu.layout import Storage, View, dense_view
-from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
+from tvm_prep.cpu.tir_sizes import Expr, size_of
+from tvm_prep.graph.limits import LONGEST_AXIS
 from tvm_prep.ops.sizes.algebra import inline_symbols, tensors_read
 from tvm_prep.ops.sizes.facts import Sizes
 from tvm_prep.ops.sizes.size import Size, Symbol, static
@@ -36,7 +37,7 @@ class Emitter:
         self._dimensions = dimensions
         self._supplied: dict[Hashable, RelaxExpr] = {}
         self._defined: set[Symbol] = set()
-        self._composites: dict[str, Any] = {}
+        self._composites = CompositeCalls(self.builder)
         main = imported["main"]
         bindings = [binding for block in main.body.blocks for binding in block.bindings]
         self._waiting = {binding.var: (place, binding) for place, binding in enumerate(bindings)}
@@ -122,30 +123,12 @@ class Emitter:
         self,
         composite: Composite,
         operands: Sequence[RelaxExpr],
-        results: Sequence[tuple[Sequence[Size | Expr], str]],
+        results: Sequence[ResultType],
         **attributes: object,
     ) -> list[RelaxExpr]:
         """Call a composite. `results` has the shape and the dtype of each of its outputs."""
         tensors = [self.emit(operand) for operand in operands]
-        varying: dict[Size, Expr] = {}
-
-        def signature(shape: Iterable[Size | Expr], dtype: object) -> Signature:
-            extents = []
-            for expr in map(as_expr, shape):
-                # No kernel is planned for an extent of 0, so that counts as a run-time size.
-                if not isinstance(size := size_of(expr), int) or not size:
-                    varying.setdefault(size, expr)
-                    size = ~list(varying).index(size)
-                extents.append(size)
-            return tuple(extents), str(dtype)
-
-        taken = [signature(tensor.ty.shape.values, tensor.ty.dtype.dtype) for tensor in tensors]
-        given = [signature(*result) for result in results]
-        if (key := repr([composite.name, attributes, taken, given])) not in self._composites:
-            function = composite_function(composite, attributes, taken, given, self.builder)
-            self._composites[key] = self.builder.add_func(function, f"{composite.name}_composite")
-        sizes = [relax.ShapeExpr(list(varying.values()))] if varying else []
-        result = self.emit(self._composites[key](*sizes, *tensors))
+        result = self.emit(self._composites.call(composite, tensors, results, **attributes))
         if len(results) == 1:
             return [result]
         return [self.emit(relax.TupleGetItem(result, index)) for index in range(len(results))]
@@ -165,30 +148,38 @@ class Emitter:
         self.cast(relax.op.tensor_to_shape(tensor), relax.ShapeType(list(variables)))
 
     def require(self, condition: Callable[[Kernel], Expr], message: str) -> None:
-        """A check that no pass removes: each of them keeps the cast that follows it."""
+        """Check something at run time, and raise `message` if it does not hold."""
         kernel = Kernel("check", dense_view([1], "int64"))
         kernel.require(condition(kernel), message, ValueError)
+        self.run_check(kernel)
+
+    def run_check(self, kernel: Kernel) -> None:
+        """Call a kernel that only checks. No pass removes it: each keeps the cast that follows."""
         kernel.store(kernel.output, [0], tirx.const(0, "int64"))
         self.name_sizes(self.launch(kernel), tirx.Var("checked", "int64"))
+
+    def size_in_kernel(self, kernel: Kernel, size: Size) -> Expr:
+        """A size that may read the elements of tensors, which only a kernel can."""
+        self._define(size)
+        views = {tensor: self.view(self.tensor(tensor)) for tensor in tensors_read(size)}
+
+        def read(tensor: ir.Value, position: int) -> Expr:
+            index = np.unravel_index(position, list(map(static, self.sizes.ranked(tensor))))
+            return kernel.load(views[tensor], list(map(int, index))).astype("int64")
+
+        return kernel.let(self._dimensions.in_kernel(size, read, kernel.let))
 
     def _define(self, size: Size) -> None:
         for symbol in inline_symbols(size):
             if symbol.kind == "computed" and symbol not in self._defined:
                 self._defined.add(symbol)
-                self._define(symbol.operands[0])
-                self._compute_size(symbol, symbol.operands[0])
+                self._compute_size(symbol)
 
-    def _compute_size(self, symbol: Symbol, value: Size) -> None:
+    def _compute_size(self, symbol: Symbol) -> None:
         kernel = Kernel("size", dense_view([1], "int64"))
-        views = {tensor: self.view(self.tensor(tensor)) for tensor in tensors_read(value)}
-
-        def read(tensor: ir.Value, position: int) -> Expr:
-            index = map(
-                int, np.unravel_index(position, list(map(static, self.sizes.ranked(tensor))))
-            )
-            return kernel.load(views[tensor], list(index)).astype("int64")
-
-        size = kernel.let(self._dimensions.in_kernel(value, read, kernel.let))
+        size = self.size_in_kernel(kernel, symbol.operands[0])
         kernel.require(size >= 0, "A size that the model computes is negative", ValueError)
+        too_long = f"A size that the model computes exceeds {LONGEST_AXIS:,}"
+        kernel.require(size <= LONGEST_AXIS, too_long, ValueError)
         kernel.store(kernel.output, [0], size)
         self.name_sizes(self.launch(kernel), self._dimensions.variable(symbol))

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from tvm_prep.graph.names import fresh_name, make_names_unique
 from tvm_prep.graph.nodes import sources, subgraphs
+from tvm_prep.ops.indices import varying_indices
 from tvm_prep.ops.sizes.facts import Sizes
 from tvm_prep.ops.sizes.size import Shape, Symbol, symbols_of
 from tvm_prep.ops.table import is_converted_by_us
@@ -66,6 +67,8 @@ class FlatGraph:
                     self._add_input((node, index), value, sizes.stretched[node, index])
                     operands[index] = node, index
             results = [value for value in node.outputs if value.name]
+            if (indices := varying_indices(node)) is not None:
+                self._wanted[indices] = None
             if is_converted_by_us(node, sizes):
                 self.holes.add(node)
                 self._wanted |= dict.fromkeys(sources(node))

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import tvm
 from tvm import relax
 
+from tvm_prep.cpu.passes.mending import with_empty_axes_mended
 from tvm_prep.cpu.tir_sizes import with_bounds
 from tvm_prep.errors import UnsupportedError
 from tvm_prep.graph.nodes import attribute, describe, operator_name, sources
@@ -18,11 +19,13 @@ from tvm_prep.ops.sizes.size import Bounds
 from tvm_prep.report.faults import first_line, own_work
 from tvm_prep.report.trace import dump, timed
 from tvm_prep.to_relax import conversions
+from tvm_prep.to_relax.checks import check_before, has_checks
 from tvm_prep.to_relax.conversions import shaping
 from tvm_prep.to_relax.conversions.table import CONVERSIONS
 from tvm_prep.to_relax.dimensions import Dimensions
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
 from tvm_prep.to_relax.flattening import FlatGraph, Raw
+from tvm_prep.to_relax.special_values import with_special_values_mended
 from tvm_prep.to_relax.stock_importer import import_graph, node_in_importer, output_fault
 
 for _family in pkgutil.iter_modules(conversions.__path__):
@@ -55,7 +58,8 @@ def to_relax(
                 raise
             raise _refusal(model, f"{where}: {first_line(error)[:300]}") from error
         count, is_whole = len(model.graph.inputs), flat.outputs == list(model.graph.outputs)
-        if len(flat.inputs) != count or not is_whole or origins is not None:
+        checked = any(has_checks(node, sizes) for node in model.graph)
+        if len(flat.inputs) != count or not is_whole or checked or origins is not None:
             module = relax.transform.ToNonDataflow()(module)
             code = Emitter(module, flat, sizes, dimensions)
             module = _with_holes_filled(module, model, flat, code)
@@ -63,9 +67,10 @@ def to_relax(
                 origins |= code.origins()
         if fault := output_fault(module, model):
             raise ValueError(fault) if flat.holes else _refusal(model, fault)
-    module = with_bounds(
-        module, {name: symbol.bounds for name, symbol in sizes.algebra.named.items()}
-    )
+        module = with_bounds(
+            module, {name: symbol.bounds for name, symbol in sizes.algebra.named.items()}
+        )
+        module = with_empty_axes_mended(with_special_values_mended(module))
     dump("imported.py", module.script)
     return module
 
@@ -105,6 +110,7 @@ def _emit_graph(code: Emitter, graph: ir.Graph, flat: FlatGraph) -> list[RelaxEx
 
 def _emit_node(code: Emitter, node: ir.Node, flat: FlatGraph) -> None:
     sizes = code.sizes
+    check_before(code, node)
     for index, value in enumerate(node.inputs):
         if (shape := sizes.stretched.get((node, index))) is not None:
             stretched = shaping.stretch(code, node, code.tensor(value), sizes.ranked(value), shape)

@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import psutil
 
+from tvm_prep.errors import InputError
 from tvm_prep.graph.inputs.interface import TensorSpec
+from tvm_prep.graph.nodes import dims_of
 from tvm_prep.ops.record import Trait
 from tvm_prep.ops.table import has_trait, record_of
 
 # Sizes for open dimensions, as (first axis, other axes). Networks that downsample need the last.
 _OPEN_SIZES = ((2, 5), (2, 2), (2, 32), (2, 224))
 _SEQUENCE_LENGTH = 3
+_BYTES_FOR_EACH_ELEMENT = 12  # Noise is drawn in float64, and then narrowed.
 _MOST_ELEMENTS_WHEN_OPEN = 1 << 24
 
 
@@ -23,6 +27,11 @@ def made_up_inputs(
     """Candidate feeds, the most searching first. The caller takes one that the model can run."""
     graph_inputs = {value.name: value for value in prepared.graph.inputs}
     for shapes in _candidate_shapes(inputs):
+        if (count := sum(map(math.prod, shapes))) * _BYTES_FOR_EACH_ELEMENT > _usable_memory():
+            raise InputError(
+                f"The inputs would have {count:,} elements, which is too many to verify in this "
+                "machine's memory. Give them smaller shapes, or pass verify=False."
+            )
         # Positive numbers suit a model that takes a root or a logarithm of its input.
         for positive in (False, True):
             random = np.random.default_rng(0)
@@ -101,5 +110,13 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
 
 def _index_limit(node: ir.Node, index: int) -> int | None:
     """The size of the axis that operand `index` selects from, if it does."""
-    indexing = record_of(node).indexing
-    return indexing.limit(node) if indexing and indexing.position == index else None
+    indexing, shape = record_of(node).indexing, dims_of(node.inputs[0])
+    if indexing is None or indexing.position != index or not shape:
+        return None
+    return min(filter(None, (shape[axis] for axis in indexing.axes(node))), default=None)
+
+
+def _usable_memory() -> int:
+    process, total = psutil.Process(), psutil.virtual_memory().total
+    limit = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
+    return min(total, limit) if limit > 0 else total

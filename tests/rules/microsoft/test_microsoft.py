@@ -192,6 +192,22 @@ def test_embedding(random, segmented, masked, placed):
     )
 
 
+def test_a_negative_token_id_is_refused_as_onnx_runtime_refuses_it():
+    random = np.random.default_rng(0)
+    tables = normal(random, 9, 8), normal(random, 5, 8), None, normal(random, 8), normal(random, 8)
+    model, feeds = single_node(
+        "EmbedLayerNormalization",
+        *(Fed(np.int32([[1, 2, 3]])), None, *tables),
+        outputs=["y", "lengths"],
+        domain=MICROSOFT,
+        version=14,
+    )
+    compiled = tvm_prep.compile(model, samples=[feeds], split="never")
+    with pytest.raises(tvm_prep.InputError, match="index"):
+        compiled.run(None, {name: -ids for name, ids in feeds.items()})
+    assert_same(compiled.run(None, feeds), run_ort(model, feeds))
+
+
 def test_quantised_embedding():
     random = np.random.default_rng(0)
     agrees(

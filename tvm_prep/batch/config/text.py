@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tvm_prep.errors import ConfigError
+from tvm_prep.report.trace import log
 
 _CROSSED = re.compile(r"-?\d+(\s*[xX\u00d7]\s*-?\d+)+")
 
@@ -34,9 +35,9 @@ def parse_value(text: str, folder: Path = Path()) -> Any:
     for form in (text.lower(), f"[{text.lower()}]"):
         try:
             return json.loads(form)
-        except ValueError:
-            continue
+        except (ValueError, RecursionError) as error:
+            log.debug("A value is not JSON in this form: %r", error)
     raise ConfigError(
-        f"Cannot read the value {text!r}. Give a number such as 0.5, true or false, "
+        f"Cannot read the value {text!r:.80}. Give a number such as 0.5, true or false, "
         "a list such as [0, 1, 0], or an .npy file."
     )

@@ -1,6 +1,6 @@
 """The Relax function of a composite, whose body any TVM pipeline can compile."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tvm import relax, tirx
@@ -13,15 +13,53 @@ from tvm_prep.cpu.passes.fusion import fuse
 from tvm_prep.cpu.passes.graph import Graph, Tensor
 from tvm_prep.cpu.passes.planning import make_plan
 from tvm_prep.cpu.target import Machine
-from tvm_prep.cpu.tir_sizes import size_of
+from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
+from tvm_prep.ops.sizes.size import Size
 
 # A shape and a dtype. A negative extent -n stands for the nth size that is given at run time.
 Signature = tuple[tuple[int, ...], str]
 
+ResultType = tuple[Sequence[Size | Expr], str]
+
 _NO_VECTORS = Machine(lanes=1, registers=16, cache_bytes=1 << 18)
 
 
-def composite_function(
+class CompositeCalls:
+    """Calls of composites in one module. Those of one kind and signature share a function."""
+
+    def __init__(self, builder: Any) -> None:
+        self._builder = builder
+        self._functions: dict[str, Any] = {}
+
+    def call(
+        self,
+        composite: Composite,
+        tensors: Sequence[Any],
+        results: Sequence[ResultType],
+        **attributes: object,
+    ) -> Any:
+        varying: dict[Size, Expr] = {}
+
+        def signature(shape: Iterable[Size | Expr], dtype: object) -> Signature:
+            extents = []
+            for expr in map(as_expr, shape):
+                # No kernel is planned for an extent of 0, so that counts as a run-time size.
+                if not isinstance(size := size_of(expr), int) or not size:
+                    varying.setdefault(size, expr)
+                    size = ~list(varying).index(size)
+                extents.append(size)
+            return tuple(extents), str(dtype)
+
+        taken = [signature(tensor.ty.shape.values, tensor.ty.dtype.dtype) for tensor in tensors]
+        given = [signature(*result) for result in results]
+        if (key := repr([composite.name, attributes, taken, given])) not in self._functions:
+            function = _function(composite, attributes, taken, given, self._builder)
+            self._functions[key] = self._builder.add_func(function, f"{composite.name}_composite")
+        sizes = [relax.ShapeExpr(list(varying.values()))] if varying else []
+        return self._functions[key](*sizes, *tensors)
+
+
+def _function(
     composite: Composite,
     attributes: Mapping[str, object],
     operands: Sequence[Signature],

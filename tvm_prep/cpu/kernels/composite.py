@@ -18,17 +18,20 @@ CompositePlanner = Callable[..., Sequence[LoopNest]]
 class Composite:
     name: str
     plan: CompositePlanner
-    takes_epilogue: bool
+    takes_epilogue: bool = False
+    takes_prologue: bool = False
 
 
 COMPOSITES: dict[str, Composite] = {}
 
 
-def composite(*, takes_epilogue: bool = False) -> Callable[[CompositePlanner], Composite]:
+def composite(
+    *, takes_epilogue: bool = False, takes_prologue: bool = False
+) -> Callable[[CompositePlanner], Composite]:
     """Make a composite, named after the function that plans its kernel."""
 
     def register(plan: Any) -> Composite:
-        COMPOSITES[plan.__name__] = Composite(plan.__name__, plan, takes_epilogue)
+        COMPOSITES[plan.__name__] = Composite(plan.__name__, plan, takes_epilogue, takes_prologue)
         return COMPOSITES[plan.__name__]
 
     return register

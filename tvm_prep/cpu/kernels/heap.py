@@ -1,5 +1,6 @@
 """A binary heap of keys with their positions, for the kernels that rank elements."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -20,11 +21,17 @@ def ranking(largest: bool) -> Order:
     def exceeds(a: Expr, b: Expr) -> Expr:
         if not element_type(a).startswith("float"):
             return a > b
-        return tirx.Or(a > b, tirx.And(tirx.isnan(a), tirx.Not(tirx.isnan(b))))
+        return tirx.Or(a > b, tirx.And(tirx.isnan(a), b >= tirx.const(-math.inf, str(b.ty.dtype))))
+
+    def equals(a: Expr, b: Expr) -> Expr:
+        # Not "neither exceeds the other", which TVM simplifies as if there were no NaN.
+        if not element_type(a).startswith("float"):
+            return tirx.EQ(a, b)
+        return tirx.Or(tirx.EQ(a, b), tirx.And(tirx.isnan(a), tirx.isnan(b)))
 
     def precedes(first: Entry, second: Entry) -> Expr:
         a, b = (first[0], second[0]) if largest else (second[0], first[0])
-        return tirx.Or(exceeds(a, b), tirx.And(tirx.Not(exceeds(b, a)), first[1] < second[1]))
+        return tirx.Or(exceeds(a, b), tirx.And(equals(a, b), first[1] < second[1]))
 
     return precedes
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from tvm_prep.cpu.expressions import lanes_of
+from tvm_prep.cpu.expressions import lanes_of, select
 from tvm_prep.cpu.kernels.builder import Kernel, Registers
+from tvm_prep.cpu.kernels.composite import composite
 from tvm_prep.cpu.kernels.elementwise import leading_view
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
@@ -26,6 +27,11 @@ class Reducer:
     name: str
     identity: float
     combine: Callable[[Expr, Expr], Expr]
+    dtype: str = "float32"
+    keeps_first_nan: bool = False
+
+    def start(self, kernel: Kernel, count: int, lanes: int) -> Registers:
+        return kernel.registers(count, lanes, self.identity, self.dtype)
 
 
 SUM = Reducer("sum", 0, lambda total, value: value + total)
@@ -55,6 +61,14 @@ def reduce(task: KernelTask, reducer: Reducer, axes: Sequence[int]) -> list[Loop
     return [_down_columns(writer, replace(source, views=views), reducer, task.machine.lanes)]
 
 
+@composite(takes_epilogue=True, takes_prologue=True)
+def extreme(task: KernelTask, axes: Sequence[int], largest: bool, dtype: str) -> list[LoopNest]:
+    """The maximum or minimum of floats. As in ONNX Runtime, a NaN counts only if it comes first."""
+    return reduce(
+        task, replace(MAXIMUM if largest else MINIMUM, dtype=dtype, keeps_first_nan=True), axes
+    )
+
+
 def reduce_row(
     kernel: Kernel, reducer: Reducer, extent: Size, lanes: int, item: Callable[[Expr, int], Expr]
 ) -> Expr:
@@ -62,7 +76,7 @@ def reduce_row(
     lanes = min(lanes, 1 << (extent.bit_length() - 1)) if isinstance(extent, int) else lanes
     whole = extent // lanes
     count = _ACCUMULATORS if typical(whole) >= 2 * _ACCUMULATORS else 1
-    totals = kernel.registers(count, lanes, reducer.identity)
+    totals = reducer.start(kernel, count, lanes)
     for step, sums in _blocked(kernel, reducer, whole // count, totals, count, lanes):
         for i in range(count):
             sums[i] = reducer.combine(sums[i], kernel.let(item((step * count + i) * lanes, lanes)))
@@ -76,7 +90,7 @@ def reduce_row(
     value = across_lanes(kernel, reducer, value)
     if whole * lanes == extent:
         return value
-    total = kernel.registers(1, 1, reducer.identity)
+    total = reducer.start(kernel, 1, 1)
     total[0] = value
     with kernel.loop(extent - lanes * whole, whole * lanes) as position:
         total[0] = reducer.combine(total[0], kernel.let(item(position, 1)))
@@ -90,7 +104,7 @@ def _along_rows(
     *rows, extent = reduced = source.views[0].shape[writer.output.rank :]
     work = max(1, typical(product(reduced)) // lanes) * (1 + source.cost)
     with kernel.grid(writer.output.shape, work) as index:
-        total = kernel.registers(1, 1, reducer.identity)
+        total = reducer.start(kernel, 1, 1)
         with kernel.grid(rows) as row:
             value = reduce_row(
                 kernel,
@@ -100,6 +114,7 @@ def _along_rows(
                 lambda at, n: source.value(kernel, [*index, *row, at], n),
             )
             total[0] = reducer.combine(total[0], value)
+        _finish(kernel, reducer, total, 0, source, [*index, *[0] * len(reduced)], reduced)
         writer.write(kernel, index, 1, total[0])
 
 
@@ -119,14 +134,32 @@ def _down_columns(
             kernel.let(tirx.min((tile * count + i) * lanes, as_expr(columns - lanes)))
             for i in range(count)
         ]
-        totals = kernel.registers(count, lanes, reducer.identity)
+        totals = reducer.start(kernel, count, lanes)
         with kernel.grid(rows) as row:
             for step, sums in _blocked(kernel, reducer, extent, totals, count, lanes, bool(rows)):
                 for i, start in enumerate(starts):
                     value = kernel.let(source.value(kernel, [*index, *row, step, start], lanes))
                     sums[i] = reducer.combine(sums[i], value)
         for i, start in enumerate(starts):
+            first = [*index, *[0] * (len(rows) + 1), start]
+            _finish(kernel, reducer, totals, i, source, first, [*rows, extent])
             writer.write(kernel, [*index, start], lanes, totals[i])
+
+
+def _finish(
+    kernel: Kernel,
+    reducer: Reducer,
+    totals: Registers,
+    which: int,
+    source: Fused,
+    first: Sequence[Expr],
+    reduced: Sequence[Size],
+) -> None:
+    """Make a total NaN if the `first` of its elements is, where the reducer asks for that."""
+    if reducer.keeps_first_nan:
+        with kernel.when(as_expr(product(reduced)) > 0):
+            value = kernel.let(source.value(kernel, first, lanes_of(totals[which])))
+            totals[which] = select(tirx.isnan(value), value, totals[which])
 
 
 def _blocked(
@@ -144,7 +177,7 @@ def _blocked(
             yield step, totals
         return
     with kernel.loop(ceil_div(extent, _BLOCK)) as block:
-        sums = kernel.registers(count, lanes, reducer.identity)
+        sums = reducer.start(kernel, count, lanes)
         first = block * _BLOCK
         with kernel.loop(tirx.min(as_expr(_BLOCK), as_expr(extent) - first), first) as step:
             yield step, sums

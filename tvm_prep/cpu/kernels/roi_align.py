@@ -15,9 +15,11 @@ from tvm_prep.cpu.kernels.task import KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import maximum, minimum, real
 from tvm_prep.cpu.layout import View
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
-from tvm_prep.ops.sizes.size import Size, static
+from tvm_prep.ops.sizes.size import Size, product, static
 
 _WORK_PER_CELL = 200
+# In pixels. Beyond this, float32 cannot tell one pixel from the next.
+_FARTHEST_CORNER = 2.0**24
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,20 @@ def _pool_boxes(
         number = kernel.let(kernel.load(images, [box]))
         inside = tirx.And(number >= 0, number < as_expr(batch))
         kernel.require(inside, "A batch index of RoiAlign lies outside its data")
+        corners = (tirx.abs(kernel.load(boxes, [box, i]) * real(sampling.scale)) for i in range(4))
+        finite = tirx.all(*(corner < real(_FARTHEST_CORNER) for corner in corners))
+        kernel.require(finite, "A box of RoiAlign is not finite, or is absurdly large", ValueError)
+        kernel.require(as_expr(product(space)) > 0, "RoiAlign gets an empty image", ValueError)
     sweep = kernel.sweep(writer.output.shape, widest, _WORK_PER_CELL)
     for (box, *cell, channel), lanes in sweep:
         number = kernel.let(kernel.load(images, [box]))
-        rows, columns = (_axis(kernel, boxes, box, i, cell[i], sampling) for i in range(2))
+        rows, columns = (
+            _axis(kernel, boxes, box, i, cell[i], space[i], sampling) for i in range(2)
+        )
         total = kernel.registers(1, lanes, -math.inf if sampling.largest else 0)
-        with kernel.loop(rows.count) as i:
+        with kernel.loop(rows.visited, rows.first) as i:
             vertical = _neighbours(kernel, rows.position(i), space[0])
-            with kernel.loop(columns.count) as j:
+            with kernel.loop(columns.visited, columns.first) as j:
                 for x, across in _neighbours(kernel, columns.position(j), space[1]):
                     for y, down in vertical:
                         pixel = kernel.load(image, [number, y, x, channel], lanes)
@@ -73,7 +81,11 @@ def _pool_boxes(
                         # The standard takes the largest of the weighted neighbours.
                         total[0] = maximum(total[0], term) if sampling.largest else term + total[0]
         samples = kernel.let(rows.count * columns.count)
-        result = total[0] if sampling.largest else total[0] / samples.astype("float32")
+        if sampling.largest:  # The samples that were not visited count as 0.
+            skipped = rows.visited * columns.visited < samples
+            result = select(skipped, maximum(total[0], real(0)), total[0])
+        else:
+            result = total[0] / samples.astype("float32")
         writer.write(kernel, [box, *cell, channel], lanes, select(samples > 0, result, real(0)))
 
 
@@ -82,6 +94,9 @@ class _Samples:
     start: Expr
     length: Expr
     count: Expr
+    first: Expr
+    visited: Expr
+    """How many from `first` on may lie in the image. That bounds the work for any box."""
 
     def position(self, index: Expr) -> Expr:
         middle = index.astype("float32") + real(0.5)
@@ -89,7 +104,7 @@ class _Samples:
 
 
 def _axis(
-    kernel: Kernel, boxes: View, box: Expr, axis: int, cell: Expr, how: _Sampling
+    kernel: Kernel, boxes: View, box: Expr, axis: int, cell: Expr, extent: Size, how: _Sampling
 ) -> _Samples:
     shift = real(0.5 * how.centred)
     start, end = (
@@ -98,10 +113,19 @@ def _axis(
     )
     size = end - start if how.centred else maximum(end - start, real(1))
     length = kernel.let(size / real(how.bins[axis]))
-    # The clamp also takes care of NaN.
-    automatic = select(length > 0, minimum(tirx.ceil(length), real(2**16)), real(0))
-    count = kernel.let(as_expr(how.samples) if how.samples > 0 else automatic.astype("int64"))
-    return _Samples(kernel.let(start + kernel.let(cell.astype("float32") * length)), length, count)
+    start = kernel.let(start + kernel.let(cell.astype("float32") * length))
+    if how.samples > 0:
+        return _Samples(start, length, as_expr(how.samples), as_expr(0), as_expr(how.samples))
+    count = kernel.let(maximum(tirx.ceil(length), real(0)))
+    # Samples are at most a pixel apart, and the margin covers that and the rounding.
+    density = kernel.let(count / maximum(length, real(1)))
+    first, stop = (
+        kernel.let(minimum(maximum((edge - start) * density, real(0)), count).astype("int64"))
+        for edge in (real(-8), as_expr(extent).astype("float32") + real(8))
+    )
+    return _Samples(
+        start, length, kernel.let(count.astype("int64")), first, kernel.let(stop - first)
+    )
 
 
 def _neighbours(kernel: Kernel, position: Expr, extent: Size) -> list[tuple[Expr, Expr]]:

@@ -11,7 +11,7 @@ from tvm_prep.cpu.kernels.heap import Heap, ranking
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.reduction import MAXIMUM, across_lanes
 from tvm_prep.cpu.kernels.task import KernelTask
-from tvm_prep.cpu.kernels.vector_math import maximum, minimum, real
+from tvm_prep.cpu.kernels.vector_math import maximum, minimum, real, rounded
 from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
 
@@ -112,6 +112,6 @@ def _overlap(kernel: Kernel, a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
         kernel.let(maximum(minimum(a[i + 2], b[i + 2]) - maximum(a[i], b[i]), real(0)))
         for i in range(2)
     )
-    common = kernel.let(height * width)
-    areas = [kernel.let((box[2] - box[0]) * (box[3] - box[1])) for box in (a, b)]
+    common = kernel.let(rounded(height * width))
+    areas = [kernel.let(rounded((box[2] - box[0]) * (box[3] - box[1]))) for box in (a, b)]
     return common / (areas[0] + areas[1] - common)

@@ -59,6 +59,13 @@ def minimum(a: Expr, b: Expr) -> Expr:
     return select(b < a, b, a)
 
 
+def rounded(value: Expr) -> Expr:
+    """The value, kept from being merged with what follows: LLVM would make a product an FMA."""
+    if element_type(value) not in ("float32", "float64") or isinstance(value, tirx.FloatImm):
+        return value
+    return tirx.call_llvm_pure_intrin(str(value.ty.dtype), "llvm.arithmetic.fence", value)
+
+
 def _clamp(kernel: Kernel, x: Expr, low: float, high: float) -> Expr:
     return kernel.let(minimum(kernel.let(maximum(x, real(low))), real(high)))
 
@@ -74,11 +81,11 @@ def exp(kernel: Kernel, x: Expr) -> Expr:
     x = kernel.let(x)
     inside = _clamp(kernel, x, _EXP_LOW, _EXP_HIGH)
     # 126, one less than the exponent bias, keeps 2 ** 128 in range. The series is doubled for it.
-    rounded = kernel.let(inside * real(1 / math.log(2)) + real(_ROUNDER + 126))
-    power = kernel.let(rounded - real(_ROUNDER + 126))
+    shifted = kernel.let(inside * real(1 / math.log(2)) + real(_ROUNDER + 126))
+    power = kernel.let(shifted - real(_ROUNDER + 126))
     rest = kernel.let(power * real(-_LN2_HIGH) + inside)
     rest = kernel.let(power * real(_LN2_HIGH - math.log(2)) + rest)
-    bits = tirx.reinterpret(vector_type("uint32", lanes_of(x)), rounded)
+    bits = tirx.reinterpret(vector_type("uint32", lanes_of(x)), shifted)
     scale = tirx.reinterpret(str(x.ty.dtype), bits << tirx.const(23, "uint32"))
     series = _polynomial(rest, [2 / math.factorial(n) for n in range(7)])
     return select(x < real(_EXP_LOW), real(0), series * scale)
@@ -138,7 +145,14 @@ def fast_operation(kernel: Kernel, expr: Expr, values: list[Expr]) -> Expr:
     if name == "pow" and constant in (2, 3):
         base = kernel.let(values[0])
         return base * base if constant == 2 else base * base * base
-    if isinstance(expr, tirx.Div) and dtype == "float32" and 1e-30 < abs(constant or 0) < 1e30:
+    # Only a power of two has a reciprocal with which the product rounds as the quotient does.
+    fraction, exponent = math.frexp(constant or 0)
+    if (
+        isinstance(expr, tirx.Div)
+        and dtype == "float32"
+        and abs(fraction) == 0.5
+        and abs(exponent) < 99
+    ):
         return values[0] * real(1 / values[-1].value)
     return with_operands(expr, values)
 

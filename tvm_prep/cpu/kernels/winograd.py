@@ -24,7 +24,7 @@ from tvm_prep.cpu.kernels.task import NO_EPILOGUE, KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import real
 from tvm_prep.cpu.layout import Storage, View
 from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
-from tvm_prep.ops.sizes.size import Size, ceil_div, product, static, typical
+from tvm_prep.ops.sizes.size import Size, ceil_div, is_static, product, static, typical
 
 # The polynomials are evaluated at 0, at these points and their negatives, and at infinity.
 # Points near 1 lose less precision than the textbook's 1 and 2.
@@ -43,6 +43,11 @@ def tile_size(task: KernelTask, windows: Sequence[Window]) -> int | None:
     if not task.machine.winograd or task.machine.bfloat16 or weights is None or len(windows) != 2:
         return None
     if any((window.size, window.step, window.dilation) != (3, 1, 1) for window in windows):
+        return None
+    # Only such padding gives an output for an empty input, whose edge the transform would read.
+    if any(window.before + window.after > 2 for window in windows) and not is_static(
+        task.shape[2:]
+    ):
         return None
     if min(weights.shape[:2]) < lanes or is_whole(weights) or not np.isfinite(weights).all():
         return None

@@ -39,5 +39,11 @@ def anchor_of(
 ) -> Anchor:
     plan = partial(composite.plan, **attributes)
     return Anchor(
-        inputs, outputs[0], composite.name, plan, composite.takes_epilogue, more_outputs=outputs[1:]
+        inputs,
+        outputs[0],
+        composite.name,
+        plan,
+        composite.takes_epilogue,
+        composite.takes_prologue,
+        outputs[1:],
     )

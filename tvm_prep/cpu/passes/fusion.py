@@ -80,17 +80,6 @@ def _join(group: FusedGroup, node: Anchor | Elementwise, readers: list[Node]) ->
     return True
 
 
-def feeding_steps(graph: Graph) -> set[Tensor]:
-    """Tensors whose last bit can change a later result by much, as it can ahead of a Floor."""
-    exact: set[Tensor] = set()
-    for node in reversed(graph.nodes):
-        if isinstance(node, Opaque) or (isinstance(node, Elementwise) and node.steps):
-            exact.update(node.inputs)
-        if isinstance(node, Alias | Elementwise) and node.output in exact:
-            exact.update(node.inputs)
-    return exact
-
-
 def groups_text(graph: Graph, steps: Sequence[FusedGroup | Alias | Opaque]) -> str:
     """One line for each step, with tensors under the names of their Relax variables."""
     unnamed: dict[Tensor, str] = {}

@@ -45,7 +45,6 @@ class Elementwise:
     output: Tensor
     compute: Compute
     vectorises: bool = True
-    steps: bool = False  # jumps, as floor does, so the last bit of an input can matter
     name: str = ""  # of the Relax operator that it comes from
 
 

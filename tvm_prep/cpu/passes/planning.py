@@ -12,8 +12,9 @@ from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import copy_into, fill, leading_view
 from tvm_prep.cpu.kernels.nest import KernelCall, LoopNest
 from tvm_prep.cpu.kernels.task import Fused, KernelTask
+from tvm_prep.cpu.kernels.vector_math import rounded
 from tvm_prep.cpu.layout import Storage, View, dense_view
-from tvm_prep.cpu.passes.fusion import FusedGroup, feeding_steps
+from tvm_prep.cpu.passes.fusion import FusedGroup
 from tvm_prep.cpu.passes.graph import Alias, Elementwise, Graph, Node, Opaque, Tensor
 from tvm_prep.cpu.passes.plan import Handover, Plan, RelaxStep, Step
 from tvm_prep.cpu.target import Machine
@@ -40,7 +41,6 @@ class _Planning:
         self._graph, self._machine = graph, machine
         self._views: dict[Tensor, View] = {}
         self._handed_over: dict[Any, Storage] = {}
-        self._exact = feeding_steps(graph)
         self._readers = Counter(key for node in graph.nodes for key in _weights(node))
         self._row_major = set(graph.results.values())
         self._row_major.update(
@@ -124,7 +124,7 @@ class _Planning:
         def compute(kernel: Kernel, given: list[Expr]) -> Expr:
             values = known | dict(zip([*loaded, own], given, strict=False))
             for node in nodes:
-                operands = [values[tensor] for tensor in node.inputs]
+                operands = [rounded(values[t]) if t in inner else values[t] for t in node.inputs]
                 values[node.output] = kernel.let(node.compute(kernel, operands))
             return values[nodes[-1].output if nodes else own]
 
@@ -136,10 +136,10 @@ class _Planning:
         )
 
     def _immediate(self, tensor: Tensor) -> Expr | None:
-        """A float constant with one value, which lets a division become a multiplication."""
+        """A float constant with one value, which then needs no load."""
         view = self._view(tensor)
         array = view.storage.array
-        if array is None or array.size != 1 or array.dtype.kind != "f" or tensor in self._exact:
+        if array is None or array.size != 1 or array.dtype.kind != "f":
             return None
         # TVM would fold `x * 0` to 0 even where x is NaN, and refuses `x / 0`.
         return tirx.const(array.item(), tensor.dtype) if array.item() else None

@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_prep.cpu.expressions import IMMEDIATES, Load, call_name, element_type, rebuild, walk
+from tvm_prep.cpu.expressions import IMMEDIATES, Load, element_type, rebuild, walk
 from tvm_prep.cpu.formula import Access, Formula, read_formula
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.gathering import gather
@@ -23,8 +23,6 @@ from tvm_prep.runtime.tensors import array_view
 _DTYPES = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
-_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
-_ROUNDINGS = ("ceil", "floor", "fmod", "nearbyint", "round", "trunc")
 _NO_TENSOR = Declined("a value is empty, is no tensor, or has a type that the kernels lack")
 
 
@@ -160,14 +158,11 @@ class Reader:
                 lambda expr, given: fast_operation(kernel, expr, given),
             )
 
-        steps = not output.dtype.startswith("float") or any(
-            isinstance(item, _COMPARISONS) or call_name(item) in _ROUNDINGS for item in items
-        )
         vector = all(map(vectorises, items))
         widens = isinstance(formula.value, tirx.Cast) and isinstance(formula.value.value, Load)
         if widens and output.dtype == "int32" and inputs[0].dtype in ("int8", "uint8"):
             (self.graph.before_cast[output],) = operands.values()
-        return self.graph.add(Elementwise(list(operands.values()), output, compute, vector, steps))
+        return self.graph.add(Elementwise(list(operands.values()), output, compute, vector))
 
     def _accessed(self, source: Tensor, access: Access, shape: Shape) -> Tensor:
         in_place = source.shape == shape and all(

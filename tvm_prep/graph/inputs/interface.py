@@ -1,5 +1,6 @@
 """A model's inputs and outputs, and the arrays that fit them."""
 
+import reprlib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from tvm_prep.errors import InputError, UnsupportedError
 from tvm_prep.options import did_you_mean
+from tvm_prep.report.trace import log
 
 Dims = tuple[int | str | None, ...]
 
@@ -90,9 +92,9 @@ def convert(given: Any, spec: TensorSpec, where: str) -> np.ndarray:
         exact = spec.dtype.kind in "fV" or np.array_equal(array, converted)
         if array.dtype == spec.dtype or (array.dtype.kind in "biuf" and exact):
             return converted
-    except (TypeError, ValueError, OverflowError):
-        pass
+    except (TypeError, ValueError, OverflowError) as error:
+        log.debug("An input cannot be converted: %r", error)
     raise InputError(
-        f"{where} gives input {spec.name!r} something that is not {spec.dtype}: {given!r:.60}. "
-        f"Give numbers or an array of that dtype."
+        f"{where} gives input {spec.name!r} something that is not {spec.dtype}: "
+        f"{reprlib.repr(given)}. Give numbers or an array of that dtype."
     )

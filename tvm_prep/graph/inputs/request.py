@@ -14,6 +14,7 @@ from tvm_prep.graph.inputs.interface import TensorSpec, check_names, shape_text
 from tvm_prep.graph.inputs.optionals import with_required_inputs
 from tvm_prep.graph.inputs.samples import read_samples, read_values
 from tvm_prep.graph.inputs.shapes import open_dims, resolve_sequence, resolve_shapes
+from tvm_prep.graph.limits import excess
 from tvm_prep.graph.reading import Original
 from tvm_prep.options import Options
 
@@ -127,6 +128,12 @@ def read_request(original: Original, options: Options) -> Request:
         next(resolved) if spec.is_tensor else resolve_sequence(spec, shapes.get(spec.name), samples)
         for spec in declared
     ]
+    for spec in inputs:
+        for shape in (spec.shape or (), *spec.elements):
+            if too_much := excess(shape):
+                raise InputError(
+                    f"Input {spec.name!r} would have {too_much}. Give it a smaller shape."
+                )
     return Request(model, declared, inputs, values, samples)
 
 

@@ -41,11 +41,6 @@ def stretch_open_axes(
     sizes.stretch(node, index, [own if own == 1 or to is None else to for own, to in pairs][::-1])
 
 
-def preferred(equal: Sequence[Size]) -> Size:
-    """Of sizes that must be equal, a number if there is one."""
-    return next((dim for dim in equal if isinstance(dim, int)), equal[0])
-
-
 def only_default(name: str, default: object) -> FormCheck:
     """A check that refuses an attribute with any other value."""
 

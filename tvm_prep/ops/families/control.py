@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from tvm_prep.graph.limits import LONGEST_AXIS
 from tvm_prep.graph.nodes import (
     attribute,
     constant,
@@ -17,7 +18,6 @@ from tvm_prep.ops.record import (
     define,
     light,
 )
-from tvm_prep.ops.sizes.size import LONGEST_AXIS
 
 
 def _trip_count(node: ir.Node, _shape: ShapeOf) -> int:

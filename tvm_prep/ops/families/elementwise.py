@@ -112,7 +112,7 @@ _BINARY = replace(_UNARY, shape=_broadcast)
 define(
     """
     Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cos Cosh Erf Exp Gelu HardSigmoid HardSwish IsNaN
-    LeakyRelu Log Mish Reciprocal Relu Round Sigmoid Sin Sinh Softplus Softsign Sqrt Tan Tanh
+    LeakyRelu Log Reciprocal Relu Round Sigmoid Sin Sinh Softsign Sqrt Tan Tanh
     """,
     _UNARY,
 )
@@ -132,7 +132,7 @@ define(
 define("Abs", replace(_UNARY, elements=_each(lambda algebra, a: algebra.maximum(a, -a))))
 define("Neg", replace(_UNARY, elements=_each(lambda _, a: -a)))
 define("Not", replace(_UNARY, elements=_each(lambda _, a: 1 - a)))
-define("Clip", _UNARY)
+define("Clip Mish Softplus", Operator(cost=light, converted=always, traits=Trait.ROUTINE))
 define("Celu Expm1 GeGLU Log1p SwiGLU Swish", Operator(cost=light))
 define(
     "Dropout",

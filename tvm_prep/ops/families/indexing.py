@@ -30,6 +30,7 @@ from tvm_prep.ops.sizes.size import Size
 
 
 def _scatter_elements(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    _require_fitting_indices(sizes, node)
     sizes.stretch(node, 2, input_shape(sizes, node, 1))
     return [input_shape(sizes, node)]
 
@@ -59,30 +60,63 @@ def _gathered_elements(sizes: Sizes, node: ir.Node, _shape: tuple[int, ...]) -> 
     return list(np.asarray(np.take(content, indices, axis), object).flat)
 
 
-def _axis_length(node: ir.Node) -> int | None:
-    shape = dims_of(node.inputs[0])
-    return shape[attribute(node, "axis", 0)] if shape else None
+def _named_axis(node: ir.Node) -> list[int]:
+    return [attribute(node, "axis", 0)]
 
 
-def _shortest_axis(node: ir.Node) -> int | None:
-    return min(filter(None, dims_of(node.inputs[0]) or ()), default=None)
+def _leading_axes(node: ir.Node) -> range:
+    first, count = attribute(node, "batch_dims", 0), (dims_of(node.inputs[1]) or [0])[-1]
+    return range(first, first + (count or 0))
 
 
-_ALONG_AN_AXIS = Operator(cost=light, imported=True, indexing=Indexing(1, _axis_length))
-_BY_COORDINATES = replace(_ALONG_AN_AXIS, indexing=Indexing(1, _shortest_axis))
+def _open_depth(node: ir.Node) -> str | None:
+    return "an open number of coordinates" if not (dims_of(node.inputs[1]) or [1])[-1] else None
+
+
+def _require_fitting_indices(sizes: Sizes, node: ir.Node) -> None:
+    data, indices = input_shape(sizes, node), input_shape(sizes, node, 1)
+    for axis, (length, taken) in enumerate(zip(data, indices, strict=True)):
+        if axis != attribute(node, "axis", 0) % len(data):
+            sizes.require(node, length - taken, "the indices have a larger shape than the data")
+
+
+def _gather_elements(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    _require_fitting_indices(sizes, node)
+    return [input_shape(sizes, node, 1)]
+
+
+def _gather_nd(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    data, (*rows, depth) = input_shape(sizes, node), input_shape(sizes, node, 1)
+    if not isinstance(depth, int):
+        return None
+    shared = attribute(node, "batch_dims", 0)
+    batch = [sizes.equal(node, pair) for pair in zip(data[:shared], rows[:shared], strict=True)]
+    sizes.stretch(node, 0, [*batch, *data[shared:]])
+    sizes.stretch(node, 1, [*batch, *rows[shared:], depth])
+    return [[*batch, *rows[shared:], *data[shared + depth :]]]
+
+
+_ALONG_AN_AXIS = Operator(cost=light, imported=True, indexing=Indexing(1, _named_axis))
+_BY_COORDINATES = replace(_ALONG_AN_AXIS, indexing=Indexing(1, _leading_axes))
 
 define(
     "Gather",
     replace(_ALONG_AN_AXIS, converted=when_open, elements=_gathered_elements, traits=Trait.ROUTINE),
 )
-define("GatherElements", _ALONG_AN_AXIS)
-define("GatherND", replace(_BY_COORDINATES, refuses=[_wide_coordinates]))
+define("GatherElements", replace(_ALONG_AN_AXIS, shape=_gather_elements))
+define(
+    "GatherND", replace(_BY_COORDINATES, shape=_gather_nd, refuses=[_wide_coordinates, _open_depth])
+)
 define(
     "ScatterElements", replace(_ALONG_AN_AXIS, shape=_scatter_elements, refuses=[_known_reduction])
 )
 define(
     "ScatterND",
-    replace(_BY_COORDINATES, shape=_scatter_nd, refuses=[_known_reduction, _wide_coordinates]),
+    replace(
+        _BY_COORDINATES,
+        shape=_scatter_nd,
+        refuses=[_known_reduction, _wide_coordinates, _open_depth],
+    ),
 )
 define("Scatter", Operator(cost=light, refusal="it is deprecated"))
 define(

@@ -12,13 +12,16 @@ from tvm_prep.ops.families.common import (
     first_output_only,
     float32_only,
     images_only,
+    input_shape,
     only_default,
 )
 from tvm_prep.ops.record import (
     Operator,
+    OutputShapes,
     define,
     light,
 )
+from tvm_prep.ops.sizes.facts import Sizes
 
 
 def _scale_spans_the_axes(node: ir.Node) -> str | None:
@@ -44,16 +47,48 @@ def _keeps_an_axis(node: ir.Node) -> str | None:
     return "over every axis" if whole else None
 
 
+def _per_channel(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    """The data has as many channels as each parameter has entries."""
+    shape = input_shape(sizes, node)
+    if len(shape) < 2 or len(node.outputs) > 1:
+        return None
+    shape[1] = sizes.equal(node, [*(sizes.ranked(v)[0] for v in node.inputs[1:]), shape[1]])
+    for index in range(len(node.inputs)):
+        sizes.stretch(node, index, shape[1:2] if index else shape)
+    return [shape]
+
+
+def _per_feature(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    """A scale that is not broadcast has the sizes of the axes that are normalised."""
+    shape, scale = input_shape(sizes, node), input_shape(sizes, node, 1)
+    if len(node.outputs) > 1 or len(shape[attribute(node, "axis", -1) :]) != len(scale):
+        return None
+    for axis in range(-len(scale), 0):
+        if scale[axis] != 1:
+            shape[axis] = sizes.equal(node, [scale[axis], shape[axis]])
+    sizes.stretch(node, 0, shape)
+    return [shape]
+
+
 _NORM = Operator(cost=light, imported=True)
 
-define("InstanceNormalization LogSoftmax Softmax", _NORM)
-define("BatchNormalization", replace(_NORM, refuses=[only_default("training_mode", 0)]))
+define("LogSoftmax Softmax", _NORM)
+define("InstanceNormalization", replace(_NORM, shape=_per_channel))
+define(
+    "BatchNormalization",
+    replace(_NORM, shape=_per_channel, refuses=[only_default("training_mode", 0)]),
+)
 define("GroupNormalization", replace(_NORM, refuses=[float32_only]))
 define(
     "LayerNormalization",
-    replace(_NORM, refuses=[first_output_only, float32_only, _scale_spans_the_axes]),
+    replace(
+        _NORM, shape=_per_feature, refuses=[first_output_only, float32_only, _scale_spans_the_axes]
+    ),
 )
-define("RMSNormalization", replace(_NORM, refuses=[_scale_spans_the_axes, _keeps_an_axis]))
+define(
+    "RMSNormalization",
+    replace(_NORM, shape=_per_feature, refuses=[_scale_spans_the_axes, _keeps_an_axis]),
+)
 define("LRN", replace(_NORM, refuses=[float32_only, images_only, _odd_window]))
 define("MeanVarianceNormalization", Operator(cost=light, refusal="TVM leaves out its epsilon"))
 define("LpNormalization RotaryEmbedding SimplifiedLayerNormalization", Operator(cost=light))

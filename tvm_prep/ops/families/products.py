@@ -12,7 +12,6 @@ from tvm_prep.graph.nodes import (
 )
 from tvm_prep.ops.families.common import (
     input_shape,
-    preferred,
     stretch_open_axes,
 )
 from tvm_prep.ops.record import (
@@ -30,7 +29,7 @@ from tvm_prep.ops.sizes.facts import Sizes
 def matmul_shape(sizes: Sizes, node: ir.Node) -> OutputShapes:
     left, right = input_shape(sizes, node), input_shape(sizes, node, 1)
     batch = sizes.broadcast(node, [tuple(left[:-2]), tuple(right[:-2])])
-    depth = preferred([left[-1], right[-min(2, len(right))]])
+    depth = sizes.equal(node, [left[-1], right[-min(2, len(right))]])
     stretch_open_axes(sizes, node, 0, [*batch, None, depth])
     stretch_open_axes(sizes, node, 1, [*batch, depth, None] if len(right) > 1 else [depth])
     return [[*batch, *left[-2:-1], *right[1:][-1:]]]
@@ -41,7 +40,7 @@ def _gemm(sizes: Sizes, node: ir.Node) -> OutputShapes:
     left, right = input_shape(sizes, node)[::order_a], input_shape(sizes, node, 1)[::order_b]
     if len(left) != 2 or len(right) != 2:
         return None
-    depth = preferred([left[1], right[0]])
+    depth = sizes.equal(node, [left[1], right[0]])
     sizes.stretch(node, 0, [left[0], depth][::order_a])
     sizes.stretch(node, 1, [depth, right[1]][::order_b])
     if operand(node, 2) is not None:

@@ -10,13 +10,16 @@ from tvm_prep.graph.nodes import (
 )
 from tvm_prep.ops.families.common import (
     float32_only,
+    input_shape,
 )
 from tvm_prep.ops.record import (
     Operator,
+    OutputShapes,
     ShapeOf,
     always,
     define,
 )
+from tvm_prep.ops.sizes.facts import Sizes
 
 # The activations that they may name, each with the defaults of the alpha and beta that it takes.
 ACTIVATIONS: dict[str, tuple[float, ...]] = {
@@ -39,6 +42,15 @@ def _recurrence(node: ir.Node) -> str | None:
     )
 
 
+def _features(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    """The data has as many features as the weights take. ONNX knows the shapes of the results."""
+    *leading, features = input_shape(sizes, node)
+    sizes.stretch(
+        node, 0, [*leading, sizes.equal(node, [input_shape(sizes, node, 1)[-1], features])]
+    )
+    return None
+
+
 def recurrence_cost(node: ir.Node, shape: ShapeOf) -> int:
     weights = sum(math.prod(shape(node.inputs[index])) for index in (1, 2))
     return math.prod(shape(node.inputs[0])[:2]) * weights
@@ -46,5 +58,7 @@ def recurrence_cost(node: ir.Node, shape: ShapeOf) -> int:
 
 define(
     "GRU LSTM RNN",
-    Operator(cost=recurrence_cost, converted=always, refuses=[float32_only, _recurrence]),
+    Operator(
+        cost=recurrence_cost, converted=always, shape=_features, refuses=[float32_only, _recurrence]
+    ),
 )

@@ -11,12 +11,13 @@ from tvm_prep.graph.nodes import (
     attribute,
     dims_of,
     operand,
-    required,
 )
+from tvm_prep.ops.families.common import input_shape
 from tvm_prep.ops.record import (
     ElementsFunction,
     Need,
     Operator,
+    OutputShapes,
     Trait,
     always,
     define,
@@ -25,7 +26,7 @@ from tvm_prep.ops.record import (
 from tvm_prep.ops.sizes.algebra import Algebra
 from tvm_prep.ops.sizes.contents import exact_content
 from tvm_prep.ops.sizes.facts import Sizes
-from tvm_prep.ops.sizes.size import Size
+from tvm_prep.ops.sizes.size import Size, product
 
 
 def _no_axes(node: ir.Node) -> str | None:
@@ -43,9 +44,12 @@ def _reduced(combine: Callable[[Algebra, Size, Size], Size]) -> ElementsFunction
     return elements
 
 
-def _loses_infinities(node: ir.Node, _sizes: Sizes) -> bool:
-    """TVM's starting value beats an infinity. float32 has a kernel of its own."""
-    return required(node, 0).dtype == ir.DataType.DOUBLE
+def _global_pool(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    batch, channels, *space = input_shape(sizes, node)
+    sizes.require(
+        node, sizes.algebra.if_equal(batch, 0, 0, product(space) - 1), "the image is empty"
+    )
+    return [[batch, channels, *[1] * len(space)]]
 
 
 _REDUCE = Operator(cost=light, imported=True, steering={1: ("axes", Need.CONSTANT)})
@@ -55,14 +59,16 @@ define("ReduceLogSumExp ReduceMean", _REDUCE)
 define("ReduceL1 ReduceL2 ReduceLogSum ReduceSumSquare", replace(_REDUCE, refuses=[_no_axes]))
 define("ReduceSum", replace(_REDUCE, elements=_reduced(lambda _, a, b: a + b)))
 define("ReduceProd", replace(_REDUCE, elements=_reduced(lambda _, a, b: a * b)))
+define("ReduceMin", replace(_REDUCE, elements=_reduced(Algebra.minimum)))
+define("ReduceMax", replace(_REDUCE, elements=_reduced(Algebra.maximum)))
 define(
-    "ReduceMin", replace(_REDUCE, converted=_loses_infinities, elements=_reduced(Algebra.minimum))
+    "ArgMax ArgMin Hardmax",
+    Operator(cost=light, converted=always, traits=Trait.CHOOSES | Trait.ROUTINE),
 )
 define(
-    "ReduceMax", replace(_REDUCE, converted=_loses_infinities, elements=_reduced(Algebra.maximum))
+    "GlobalAveragePool GlobalLpPool GlobalMaxPool",
+    Operator(cost=light, imported=True, shape=_global_pool),
 )
-define("ArgMax ArgMin Hardmax", Operator(cost=light, imported=True, traits=Trait.CHOOSES))
-define("GlobalAveragePool GlobalLpPool GlobalMaxPool", Operator(cost=light, imported=True))
-define("CumSum", replace(_SCAN, imported=True))
+define("CumSum", replace(_SCAN, converted=always, traits=Trait.ROUTINE))
 define("CumProd", replace(_SCAN, converted=always))
 define("LogCumSumExp NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", Operator(cost=light))

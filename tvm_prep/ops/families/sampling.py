@@ -6,7 +6,6 @@ import onnx_ir as ir
 from tvm_prep.graph.nodes import (
     attribute,
     constant,
-    dims_of,
     dtype_of,
     operand,
     required,
@@ -16,7 +15,6 @@ from tvm_prep.ops.families.common import (
     images_only,
     input_shape,
     only_default,
-    preferred,
 )
 from tvm_prep.ops.record import (
     Indexing,
@@ -26,6 +24,7 @@ from tvm_prep.ops.record import (
     always,
     define,
     light,
+    when_open,
 )
 from tvm_prep.ops.sizes.facts import Sizes
 
@@ -50,8 +49,20 @@ def _resize(sizes: Sizes, node: ir.Node) -> OutputShapes:
     return [shape]
 
 
+def _importer_misreads(node: ir.Node, sizes: Sizes) -> bool:
+    """It takes integers through float32, and divides by zero at a size of 1."""
+    shape = sizes.ranked(node.inputs[0])
+    return when_open(node, sizes) or required(node, 0).dtype != ir.DataType.FLOAT or 1 in shape[2:]
+
+
+def _roi_pool(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    count, width = input_shape(sizes, node, 1)
+    sizes.stretch(node, 1, [count, sizes.equal(node, [5, width])])
+    return [[count, input_shape(sizes, node)[1], *attribute(node, "pooled_shape")]]
+
+
 def _roi_align(sizes: Sizes, node: ir.Node) -> OutputShapes:
-    count = preferred([input_shape(sizes, node, 1)[0], input_shape(sizes, node, 2)[0]])
+    count = sizes.equal(node, [input_shape(sizes, node, 1)[0], input_shape(sizes, node, 2)[0]])
     sizes.stretch(node, 1, [count, 4])
     sizes.stretch(node, 2, [count])
     height, width = attribute(node, "output_height", 1), attribute(node, "output_width", 1)
@@ -79,10 +90,6 @@ def _linear_sampling(node: ir.Node) -> str | None:
     return None if plain else f"{mode} sampling on these dtypes"
 
 
-def _batch_size(node: ir.Node) -> int | None:
-    return (dims_of(node.inputs[0]) or [None])[0]
-
-
 define(
     "Resize",
     Operator(
@@ -93,6 +100,7 @@ define(
             2: ("scales", Need.CONSTANT),
             3: ("sizes", Need.CONSTANT),
         },
+        converted=_importer_misreads,
         shape=_resize,
         refuses=[_plain_resize],
     ),
@@ -115,7 +123,10 @@ define(
         ],
     ),
 )
-define("MaxRoiPool", Operator(cost=light, imported=True))
+define(
+    "MaxRoiPool",
+    Operator(cost=light, converted=always, shape=_roi_pool, refuses=[float32_only, images_only]),
+)
 define(
     "RoiAlign",
     Operator(
@@ -123,6 +134,6 @@ define(
         converted=always,
         shape=_roi_align,
         refuses=[float32_only],
-        indexing=Indexing(2, _batch_size),
+        indexing=Indexing(2, lambda _: [0], checked_by_kernel=True),
     ),
 )

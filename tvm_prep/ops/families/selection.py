@@ -9,7 +9,6 @@ from tvm_prep.graph.nodes import (
 )
 from tvm_prep.ops.families.common import (
     input_shape,
-    preferred,
 )
 from tvm_prep.ops.record import (
     Need,
@@ -38,7 +37,7 @@ def _non_zero(sizes: Sizes, node: ir.Node) -> OutputShapes:
 def _selected_boxes(sizes: Sizes, node: ir.Node) -> OutputShapes:
     batch, count, _ = input_shape(sizes, node)
     scored_batch, classes, scored = input_shape(sizes, node, 1)
-    batch, count = preferred([batch, scored_batch]), preferred([count, scored])
+    batch, count = sizes.equal(node, [batch, scored_batch]), sizes.equal(node, [count, scored])
     sizes.stretch(node, 0, [batch, count, 4])
     sizes.stretch(node, 1, [batch, classes, count])
     return [[sizes.algebra.fresh(at_most=batch * classes * count), 3]]

@@ -25,24 +25,47 @@ from tvm_prep.ops.record import (
     light,
     when_open,
 )
-from tvm_prep.ops.sizes.algebra import tensors_read
 from tvm_prep.ops.sizes.contents import exact_content, moved_elements
 from tvm_prep.ops.sizes.facts import Sizes
-from tvm_prep.ops.sizes.size import Size, product
+from tvm_prep.ops.sizes.size import Size, Symbolic, exact_quotient, product
 
 
 def _reshape(sizes: Sizes, node: ir.Node) -> OutputShapes:
     shape, target, algebra = input_shape(sizes, node), sizes.elements(node.inputs[1]), sizes.algebra
     if target is None:
         return None
-    for axis, dim in enumerate(target[: len(shape)]):
-        # A size of 0 is taken as it stands: the tensor is empty, or the element count tells.
-        literal = isinstance(dim, int) or tensors_read(dim)
-        if literal and not attribute(node, "allowzero", 0):
-            target[axis] = algebra.if_equal(dim, 0, shape[axis], dim)
+    if not attribute(node, "allowzero", 0):
+        target = [_copying_zero(sizes, node, target, axis, shape) for axis in range(len(target))]
+    for dim in target:
+        sizes.require(node, dim + 1, "the shape has a size below -1")
     given = product(algebra.choose(dim, 1, dim) for dim in target)
     rest = algebra.floordiv(product(shape), given)
     return [[algebra.choose(dim, rest, dim) for dim in target]]
+
+
+def _copying_zero(
+    sizes: Sizes, node: ir.Node, target: list[Size], axis: int, shape: list[Size]
+) -> Size:
+    """One size of a Reshape's target, in which 0 stands for the input's size on that axis."""
+    algebra, dim = sizes.algebra, target[axis]
+    if axis >= len(shape):
+        return dim
+    others = [shape[axis], *target[:axis], *target[axis + 1 :]]
+    is_size = isinstance(dim, Symbolic) and algebra.bounds(dim)[0] >= 0
+    if (
+        is_size
+        and all(algebra.bounds(other)[0] > 0 for other in others)
+        and exact_quotient(product(shape), dim)
+    ):
+        # A 0 would ask an empty input to fill a shape that is not. So the size stays provable.
+        sizes.require(node, dim - 1, "the elements do not fill the shape")
+        return dim
+    return algebra.if_equal(dim, 0, shape[axis], dim)
+
+
+def _when_open_or_scalar(node: ir.Node, sizes: Sizes) -> bool:
+    """TVM's importer takes an empty list of sizes for a tensor."""
+    return when_open(node, sizes) or dims_of(node.outputs[0]) == []
 
 
 def _flatten(sizes: Sizes, node: ir.Node) -> OutputShapes:
@@ -80,6 +103,11 @@ def _range(sizes: Sizes, node: ir.Node) -> OutputShapes:
 def _blocks(sizes: Sizes, node: ir.Node) -> OutputShapes:
     batch, channels, *space = input_shape(sizes, node)
     block, divide = attribute(node, "blocksize"), sizes.algebra.floordiv
+    divided = (
+        [(channels, block**2)] if node.op_type == "DepthToSpace" else [(d, block) for d in space]
+    )
+    for dim, divisor in divided:
+        sizes.require(node, -(dim % divisor), "a size is no multiple of the block")
     if node.op_type == "DepthToSpace":
         return [[batch, divide(channels, block**2), *(dim * block for dim in space)]]
     return [[batch, channels * block**2, *(divide(dim, block) for dim in space)]]
@@ -120,7 +148,9 @@ _ANY_TYPE = Trait.KEEPS_TYPES | Trait.STORES_BFLOAT16
 define("Identity", replace(_MOVE, traits=Trait.MOVES | _ANY_TYPE))
 define(
     "Reshape",
-    replace(_MOVE, converted=when_open, steering={1: ("shape", Need.NOTHING)}, shape=_reshape),
+    replace(
+        _MOVE, converted=_when_open_or_scalar, steering={1: ("shape", Need.NOTHING)}, shape=_reshape
+    ),
 )
 define("Flatten", replace(_MOVE, converted=when_open, shape=_flatten))
 define("Squeeze", replace(_MOVE, converted=when_open, steering=_AXES, refuses=[_squeezed_axes]))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from tvm_prep.graph.limits import LONGEST_AXIS
 from tvm_prep.graph.nodes import (
     attribute,
     constant,
@@ -14,7 +15,6 @@ from tvm_prep.graph.nodes import (
 from tvm_prep.ops.families.common import (
     input_shape,
     listed_axes,
-    preferred,
 )
 from tvm_prep.ops.record import (
     Need,
@@ -28,7 +28,7 @@ from tvm_prep.ops.record import (
 from tvm_prep.ops.sizes.algebra import Algebra, tensors_read
 from tvm_prep.ops.sizes.contents import exact_content
 from tvm_prep.ops.sizes.facts import Sizes
-from tvm_prep.ops.sizes.size import LONGEST_AXIS, Size, is_static, static
+from tvm_prep.ops.sizes.size import Size, is_static, static
 
 
 def _concat(sizes: Sizes, node: ir.Node) -> OutputShapes:
@@ -36,7 +36,8 @@ def _concat(sizes: Sizes, node: ir.Node) -> OutputShapes:
     if len(set(map(len, shapes))) > 1:
         return None
     axis = attribute(node, "axis") % len(shapes[0])
-    joined = [preferred(column) for column in zip(*shapes, strict=True)]
+    columns = enumerate(zip(*shapes, strict=True))
+    joined = [0 if index == axis else sizes.equal(node, column) for index, column in columns]
     for index, shape in enumerate(shapes):
         sizes.stretch(node, index, [*joined[:axis], shape[axis], *joined[axis + 1 :]])
     joined[axis] = sum(shape[axis] for shape in shapes)

@@ -37,6 +37,7 @@ def _windows(sizes: Sizes, node: ir.Node) -> OutputShapes:
         first, second, *kernel = input_shape(sizes, node, 1)
         second *= attribute(node, "group", 1)
         taken, channels = (first, second) if transposed else (second, first)
+        taken = sizes.equal(node, [taken, input_shape(sizes, node)[1]])
         sizes.stretch(node, 0, [batch, taken, *lengths])
     pads = attribute(node, "pads", [0] * 2 * rank)
     shape = [batch, channels]
@@ -51,7 +52,13 @@ def _windows(sizes: Sizes, node: ir.Node) -> OutputShapes:
             # No window starts in the padding.
             shape.append(algebra.minimum(steps + 1, algebra.ceildiv(length + pads[axis], stride)))
         else:
-            shape.append(algebra.floordiv(length + padding - span, stride) + 1)
+            slack = length + padding - span
+            shape.append(algebra.floordiv(slack, stride) + 1)
+            # A pool that misses by one whole stride is empty. For less, runtimes disagree.
+            excused = (
+                slack if node.op_type == "Conv" else algebra.if_equal(slack, -stride, 0, slack)
+            )
+            sizes.require(node, excused, "the window is larger than the input")
     return [shape] * len(node.outputs)
 
 

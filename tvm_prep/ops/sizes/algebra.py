@@ -8,8 +8,8 @@ from typing import Literal, cast
 
 import onnx_ir as ir
 
+from tvm_prep.graph.limits import LONGEST_AXIS
 from tvm_prep.ops.sizes.size import (
-    LONGEST_AXIS,
     Bounds,
     Size,
     Symbol,

@@ -25,6 +25,10 @@ class Sizes:
         """Operands that must be broadcast to this shape first, as TVM cannot see that they fit."""
         self.offsets: dict[ir.Node, list[Size]] = {}
         """For Slice and Pad: on each axis, the position in the input of the first output."""
+        self.conditions: dict[ir.Node, dict[Size, str]] = {}
+        """Sizes that must not be negative when a node runs, each with what is wrong if it is."""
+        self.growing: dict[ir.Node, list[Shape]] = {}
+        """Result shapes that may have more elements than a tensor can."""
         self._joins: dict[Size, set[Size]] = {}
 
     def shape(self, value: ir.Value | None) -> Shape | None:
@@ -84,6 +88,19 @@ class Sizes:
     def stretch(self, node: ir.Node, index: int, shape: Sequence[Size]) -> None:
         if tuple(shape) != self.shape(node.inputs[index]):
             self.stretched[node, index] = tuple(shape)
+
+    def require(self, node: ir.Node, slack: Size, otherwise: str) -> None:
+        """Have it checked at run time that `slack` is not negative, unless that is proved."""
+        if self.algebra.bounds(slack)[0] < 0:
+            self.conditions.setdefault(node, {}).setdefault(slack, otherwise)
+
+    def equal(self, node: ir.Node, dims: Sequence[Size]) -> Size:
+        """The one size of axes that must be equal: a number, if one of them is."""
+        chosen = next((dim for dim in dims if isinstance(dim, int)), dims[0])
+        for dim in dims:
+            for slack in (dim - chosen, chosen - dim):
+                self.require(node, slack, "the shapes do not match")
+        return chosen
 
     def _joined(self, node: ir.Node, column: Sequence[Size]) -> Size:
         distinct = sorted({dim for dim in column if dim != 1}, key=str) or [1]

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
-# Exporters write this, or anything larger, for "to the end". No axis is as long.
-LONGEST_AXIS = 2**31 - 1
+from tvm_prep.graph.limits import LONGEST_AXIS
+
 # For a size of which nothing is known: long enough for vectors and threads to pay.
 _USUAL_EXTENT = 64
 _LONGEST_TEXT = 80

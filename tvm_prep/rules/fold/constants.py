@@ -26,6 +26,8 @@ from tvm_prep.rules.rule import model_rule, report_of
 
 # Filling a larger tensor at run time is cheaper than storing it.
 LARGEST_FILL = 1 << 22
+# A quantised weight's scales are repeated over blocks of up to this many elements, and must fold.
+_MOST_GROWTH = 1 << 12
 
 
 @model_rule
@@ -110,7 +112,7 @@ def _known_results(node: ir.Node, model: ir.Model) -> list[np.ndarray] | None:
         v is None or v.const_value is not None or _empty(v) is not None for v in node.inputs
     ):
         return None
-    if has_trait(node, Trait.FILLS) and math.prod(static_shape(first) or ()) > LARGEST_FILL:
+    if _is_better_computed(node):
         return None
     arrays = [
         constant(v) if v is None or v.const_value is not None else _empty(v) for v in node.inputs
@@ -119,6 +121,15 @@ def _known_results(node: ir.Node, model: ir.Model) -> list[np.ndarray] | None:
     if results is None or not all(isinstance(r, np.ndarray | np.generic) for r in results):
         return None
     return [np.asarray(result) for result in results]
+
+
+def _is_better_computed(node: ir.Node) -> bool:
+    """Whether the result is far larger than the constants that it comes from."""
+    made, taken = (
+        sum(math.prod(static_shape(value) or ()) for value in values if value is not None)
+        for values in (node.outputs, node.inputs)
+    )
+    return made > LARGEST_FILL and (has_trait(node, Trait.FILLS) or made > _MOST_GROWTH * taken)
 
 
 def _empty(value: ir.Value) -> np.ndarray | None:

@@ -3,14 +3,14 @@
 import numpy as np
 import onnx_ir as ir
 
-from tvm_prep.graph.builder import add_constant, replace_node
-from tvm_prep.graph.nodes import dtype_of, static_shape
+from tvm_prep.graph.builder import Builder, add_constant, replace_node
+from tvm_prep.graph.nodes import constant, dtype_of, static_shape
 from tvm_prep.ops.analysis import analyse
 from tvm_prep.ops.families.slicing import slice_steps
 from tvm_prep.ops.sizes.facts import Sizes
 from tvm_prep.ops.sizes.size import is_static
 from tvm_prep.rules.fold.constants import record_pins
-from tvm_prep.rules.rule import model_rule
+from tvm_prep.rules.rule import Replacement, model_rule, node_rule
 
 
 @model_rule
@@ -45,6 +45,14 @@ def fold_sizes(model: ir.Model) -> int:
             replace_node(node, [node.inputs[0]])
             count += 1
     return count
+
+
+@node_rule("Expand", "Reshape")
+def drop_idle_moves(node: ir.Node, _build: Builder) -> Replacement:
+    """Drops an Expand or a Reshape that leaves a fixed shape as it is."""
+    shape = static_shape(node.inputs[0])
+    is_idle = shape is not None and shape == static_shape(node.outputs[0])
+    return node.inputs[0] if is_idle and constant(node.inputs[1]) is not None else None
 
 
 def _is_idle(node: ir.Node, sizes: Sizes) -> bool:

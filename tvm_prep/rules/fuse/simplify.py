@@ -1,9 +1,12 @@
 """onnxsim's fusions and clean-ups, kept only where they leave a sound model."""
 
+import functools
+
+import onnx
 import onnx_ir as ir
 
 from tvm_prep.graph.inference import forget_shapes, infer_graph
-from tvm_prep.graph.nodes import is_used
+from tvm_prep.graph.nodes import constant, dims_of, is_used, made_by
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.graph.skeleton import fault_of
 from tvm_prep.graph.writing import is_large
@@ -12,21 +15,15 @@ from tvm_prep.report.faults import first_line
 from tvm_prep.report.trace import is_strict, log, timed
 from tvm_prep.rules.rule import model_rule, report_of
 
-_LEFT_OUT = (
-    # These make operators that TVM lacks, or takes for others.
-    "fuse_attention",
-    "fuse_gqa",
-    "fuse_lp_normalization",
-    "fuse_rope",
-    # These wrap a MatMul in copies that stop TVM from fusing what follows it.
-    "fuse_matmul_add_bias_into_gemm",
-    "fuse_matmul_add_bias_into_gemm_batched",
-    "fuse_qkv",
-    # These change results: a zero can win a MaxPool, and a saturated Sigmoid ties an ArgMax.
-    "fuse_pad_into_pool",
-    "eliminate_nop_monotone_argmax",
-    # Our own rule of this name does it, for the forms that TVM computes correctly.
-    "fuse_layer_norm",
+# The only passes that run. Each has tests on the forms in which it could go wrong. Among the others
+# are some that drop a Loop's exit, let a zero win a MaxPool, or round two products as one.
+CHECKED_PASSES = frozenset(
+    """
+    eliminate_common_subexpression eliminate_deadend eliminate_duplicate_initializer
+    eliminate_identity eliminate_nop_transpose eliminate_unused_initializer
+    fuse_add_bias_into_conv fuse_bn_into_conv fuse_consecutive_concats fuse_consecutive_transposes
+    fuse_mul_into_conv fuse_pad_into_conv fuse_preceding_mul_into_conv
+    """.split()
 )
 
 
@@ -38,8 +35,8 @@ class _Unsuited(Exception):
 def simplify(model: ir.Model) -> int:
     """Runs onnxsim, which folds BatchNorm into Conv, merges duplicates and drops no-ops.
 
-    The fusions that TVM cannot import, or that change results, are left out. So is all of onnxsim,
-    with a note in the report, if it fails or the weights exceed 1 GiB.
+    Only a checked list of its passes runs, and not its constant folding. If it fails, or the
+    weights exceed 1 GiB, it is left out with a note in the report.
     """
     try:
         if is_large(model):
@@ -64,8 +61,8 @@ def _simplified(model: ir.Model) -> ir.Model:
         raise _Unsuited("the rank of an output is not known")
     proto, _ = onnxsim.simplify(
         ir.serde.serialize_model(model),
-        skipped_optimizers=list(_LEFT_OUT),
-        tensor_size_threshold="16MB",
+        skipped_optimizers=[*_unchecked_passes(), *_passes_that_would_lose_a_broadcast(model)],
+        skip_constant_folding=True,
         certify=False,
     )
     simpler = ir.serde.deserialize_model(proto)
@@ -81,6 +78,32 @@ def _simplified(model: ir.Model) -> ir.Model:
     forget_shapes(simpler)
     infer_graph(simpler)
     return simpler
+
+
+@functools.cache
+def _unchecked_passes() -> list[str]:
+    import onnxsim
+    from onnxsim import onnxsim_cpp2py_export
+
+    # It registers half of its passes only when it first runs.
+    empty = "g (float x) => (float y) { y = Neg(x) }"
+    onnxsim.simplify(
+        onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> {empty}'), certify=False
+    )
+    return [name for name in onnxsim_cpp2py_export._list_optimizers() if name not in CHECKED_PASSES]
+
+
+def _passes_that_would_lose_a_broadcast(model: ir.Model) -> list[str]:
+    """They fold a constant into a Conv even where it makes the other operand larger."""
+    for node in model.graph.all_nodes():
+        varying = [value for value in node.inputs if constant(value) is None]
+        if node.op_type not in ("Add", "Mul") or len(varying) != 1:
+            continue
+        readers = [reader.op_type for reader in node.outputs[0].consumers()]
+        is_beside_conv = made_by(varying[0], "Conv") or "Conv" in readers
+        if is_beside_conv and dims_of(varying[0]) != dims_of(node.outputs[0]):
+            return ["fuse_add_bias_into_conv", "fuse_mul_into_conv", "fuse_preceding_mul_into_conv"]
+    return []
 
 
 def _restore_inputs(graph: ir.Graph, original: ir.Graph) -> None:

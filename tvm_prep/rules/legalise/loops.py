@@ -1,18 +1,21 @@
 """Short loops of known length, written out iteration by iteration."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.evaluation import evaluate
+from tvm_prep.graph.inference import infer_node
 from tvm_prep.graph.nodes import ancestors, attribute, constant, dims_of, operand
 from tvm_prep.rules.rule import Replacement, node_rule
 
 # Beyond this many nodes, compile time matters more than the overhead of the host.
 MOST_UNROLLED_NODES = 2048
+# A branch costs far more compile time than a node.
+MOST_OPTIONAL_STEPS = 16
 
 
 def is_short(body: ir.Graph, count: int) -> bool:
@@ -34,6 +37,48 @@ def unroll_loop(node: ir.Node, build: Builder) -> Replacement:
         rows.append(results[len(carried) :])
         carried = list(results[: len(carried)])
     return [*carried, *(_stacked(build, column, 0) for column in zip(*rows, strict=True))]
+
+
+@node_rule("Loop")
+def unroll_loop_with_exit(node: ir.Node, build: Builder) -> Replacement:
+    """Writes a Loop of at most 16 iterations that may stop early as one If for each iteration."""
+    body, carried = attribute(node, "body"), list(node.inputs[2:])
+    limit = constant(operand(node, 0))
+    count = 0 if limit is None else int(limit.item())
+    if not 0 < count <= MOST_OPTIONAL_STEPS or not is_short(body, count):
+        return None
+    if len(node.outputs) > len(carried):
+        return None  # The length of what it collects would depend on the data.
+    counter, flag = ((1,) * len(value.shape or ()) for value in body.inputs[:2])
+    state = [operand(node, 1) or build.constant(True), *carried]
+    state[0] = build.op("Reshape", state[0], np.zeros(0, np.int64))
+
+    def iteration(inside: Builder) -> Sequence[ir.Value | None]:
+        given = [inside.constant(np.full(counter, step)), inside.constant(np.full(flag, True))]
+        going, *results = inside.inline(body, [*given, *state[1:]])
+        return [inside.op("Reshape", going, np.zeros(0, np.int64)), *results]
+
+    for step in range(count):
+        branches = {
+            "then_branch": _branch(build.model, f"{node.name}_{step}", len(state), iteration),
+            "else_branch": _branch(build.model, f"{node.name}_left", len(state), lambda _: state),
+        }
+        choice = ir.node("If", state[:1], branches, num_outputs=len(state), name=node.name)
+        build.insert(choice)
+        state[:] = choice.outputs
+    return state[1:]
+
+
+def _branch(
+    model: ir.Model, name: str, count: int, fill: Callable[[Builder], Sequence[ir.Value | None]]
+) -> ir.Graph:
+    """A subgraph whose `count` results are what `fill` adds to it."""
+    ends = [ir.node("Identity", [None], name=name) for _ in range(count)]
+    graph = ir.Graph([], [end.outputs[0] for end in ends], nodes=ends, name=name)
+    for end, value in zip(ends, fill(Builder(model, ends[0])), strict=True):
+        end.replace_input_with(0, value)
+        infer_node(end, model)
+    return graph
 
 
 def _iterations(node: ir.Node, model: ir.Model) -> int | None:

@@ -104,6 +104,8 @@ def clamp_backward_slice(node: ir.Node, build: Builder) -> Replacement:
 
 @node_rule("Concat")
 def drop_empty_operands(node: ir.Node, build: Builder) -> Replacement:
-    """Leaves empty tensors out of a Concat."""
-    kept = [value for value in node.inputs if 0 not in (static_shape(value) or ())]
+    """Leaves the tensors that add nothing to its axis out of a Concat."""
+    axis = attribute(node, "axis")
+    # One that is empty along another axis still adds to the length of the result.
+    kept = [value for value in node.inputs if not (shape := dims_of(value)) or shape[axis] != 0]
     return build.copy(*kept) if 0 < len(kept) < len(node.inputs) else None

@@ -144,7 +144,7 @@ def _rotated(
     """Turn pairs of each head's first features. `positions` is `[batch or 1, tokens]`."""
     op, half, size = call.op, call.length(tables[0], 1), call.length(x, 3)
     rows = op("Unsqueeze", positions, [1])
-    cos, sin = (op("Gather", table, rows) for table in tables)
+    cos, sin = (call.rows(table, rows) for table in tables)
     if interleaved:
         first, second = (op("Slice", x, [start], [2 * half], [3], [2]) for start in (0, 1))
     else:

@@ -130,9 +130,9 @@ def _skip_rms_norm(call: Call) -> Replacement:
 def _embed(call: Call) -> Replacement:
     ids, segment_ids, words, places, segments, scale, shift, mask, positions = call.operands(9)
     positions = positions or call.count_to(call.extent(ids, 1))
-    total = call.op("Add", call.op("Gather", words, ids), call.op("Gather", places, positions))
+    total = call.op("Add", call.rows(words, ids), call.rows(places, positions))
     if segment_ids is not None:
-        total = call.op("Add", total, call.op("Gather", segments, segment_ids))
+        total = call.op("Add", total, call.rows(segments, segment_ids))
     return _layer_norm(call, total, scale, shift), _mask_index(call, mask, ids), total
 
 
@@ -142,7 +142,7 @@ def _quantised_embed(call: Call) -> Replacement:
     tables, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
 
     def real(index: int, rows: Any = None) -> ir.Value:
-        levels = tables[index] if rows is None else call.op("Gather", tables[index], rows)
+        levels = tables[index] if rows is None else call.rows(tables[index], rows)
         return dequantised(call, levels, scales[index], along(call, zeros[index]))
 
     total = call.op("Add", real(0, ids), real(1, call.count_to(call.extent(ids, 1))))

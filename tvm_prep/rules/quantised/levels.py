@@ -67,7 +67,10 @@ def saturated(
     levels = call.op("Round", steps)
     if zero is not None and not _is_zero(zero):
         levels = call.op("Add", levels, call.cast(zero))
-    narrow = call.cast(call.op("Clip", levels, *map(float, limits(dtype))), dtype)
+    low, high = map(float, limits(dtype))
+    # Unlike a Clip, this takes NaN to the lowest level, as ONNX Runtime does.
+    raised = call.op("Where", call.op("Greater", levels, low), levels, low)
+    narrow = call.cast(call.op("Where", call.op("Less", raised, high), raised, high), dtype)
     if cast := narrow.producer():
         cast.meta[LOSSLESS] = True
     return narrow

@@ -5,33 +5,69 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from tvm import te, tirx
+from tvm import relax, tirx
 
+from tvm_prep.cpu.kernels.arg_extreme import arg_extreme
 from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.scan import scan
 from tvm_prep.cpu.layout import dense_view
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
-from tvm_prep.graph.nodes import attribute, constant, dtype_of, operand
+from tvm_prep.graph.nodes import attribute, constant, dtype_of
 from tvm_prep.to_relax.conversions.table import converts
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
 
 
-@converts("CumProd")
-def _cumulative_product(code: Emitter, node: ir.Node) -> RelaxExpr:
-    source, dtype = code.view(code.operand(node, 0)), str(dtype_of(node.outputs[0]))
-    shape = list(source.shape)
-    axis = np.asarray(constant(node.inputs[1])).item() % len(shape)
-    kernel = Kernel("cumprod", dense_view(shape, dtype, range(len(shape))))
-    with kernel.grid(shape[:axis] + shape[axis + 1 :]) as others:
-        product = kernel.variables(tirx.const(1, dtype))
-        with kernel.loop(shape[axis]) as step:
-            at = as_expr(shape[axis]) - 1 - step if attribute(node, "reverse", 0) else step
-            index = [*others[:axis], at, *others[axis:]]
-            if attribute(node, "exclusive", 0):
-                kernel.store(kernel.output, index, product[0])
-            product[0] = product[0] * kernel.load(source, index)
-            if not attribute(node, "exclusive", 0):
-                kernel.store(kernel.output, index, product[0])
-    return code.launch(kernel)
+@converts("CumSum", "CumProd")
+def _cumulative(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    shape = code.shape(node.outputs[0])
+    return code.composite(
+        scan,
+        [code.operand(node, 0)],
+        [(shape, str(dtype_of(node.outputs[0])))],
+        axis=np.asarray(constant(node.inputs[1])).item() % len(shape),
+        multiplies=node.op_type == "CumProd",
+        exclusive=bool(attribute(node, "exclusive", 0)),
+        backwards=bool(attribute(node, "reverse", 0)),
+    )
+
+
+@converts("ArgMax", "ArgMin")
+def _arg_extreme(code: Emitter, node: ir.Node) -> RelaxExpr:
+    """TVM's loops give -1 for a row that holds only the extreme of its type."""
+    axis = attribute(node, "axis", 0) % len(code.shape(node.inputs[0]))
+    last = bool(attribute(node, "select_last_index", 0))
+    found = _positions(code, node, axis, node.op_type == "ArgMax", last)
+    return found if attribute(node, "keepdims", 1) else relax.op.squeeze(found, [axis])
+
+
+@converts("Hardmax")
+def _hardmax(code: Emitter, node: ir.Node) -> RelaxExpr:
+    source, shape = code.operand(node, 0), code.shape(node.outputs[0])
+    axis, dtype = attribute(node, "axis", -1) % len(shape), str(dtype_of(node.outputs[0]))
+
+    def element(index: Sequence[Expr], source: Any, found: Any) -> Expr:
+        is_best = tirx.EQ(found(*index[:axis], 0, *index[axis + 1 :]), index[axis])
+        is_number = source(*index) >= tirx.const(-np.inf, dtype)
+        return tirx.And(is_best, is_number).astype(dtype)
+
+    found = _positions(code, node, axis, largest=True, last=False, may_be_empty=True)
+    return code.compute("hardmax", shape, element, source, found)
+
+
+def _positions(
+    code: Emitter, node: ir.Node, axis: int, largest: bool, last: bool, may_be_empty: bool = False
+) -> RelaxExpr:
+    shape = code.shape(node.inputs[0])
+    shape[axis] = tirx.min(shape[axis], as_expr(1)) if may_be_empty else as_expr(1)
+    (found,) = code.composite(
+        arg_extreme,
+        [code.operand(node, 0)],
+        [(shape, "int64")],
+        axis=axis,
+        largest=largest,
+        last=last,
+    )
+    return found
 
 
 @converts("Det")
@@ -74,24 +110,3 @@ def _determinant(code: Emitter, node: ir.Node) -> RelaxExpr:
         return work(*index, corner, corner).astype(str(dtype_of(node.outputs[0])))
 
     return code.compute("determinant", code.shape(node.outputs[0]), element, code.launch(kernel))
-
-
-@converts("ReduceMax", "ReduceMin")
-def _extreme(code: Emitter, node: ir.Node) -> RelaxExpr:
-    """TVM starts from the largest finite number, which then beats an infinity."""
-    source = code.operand(node, 0)
-    rank, given = source.ty.ndim, constant(operand(node, 1))
-    axes = set() if given is None else {int(axis) % rank for axis in given.flat}
-    if not axes and (not rank or attribute(node, "noop_with_empty_axes", 0)):
-        return source
-    axes = axes or set(range(rank))
-    pick, start = (tirx.max, -np.inf) if node.op_type == "ReduceMax" else (tirx.min, np.inf)
-    reducer = te.comm_reducer(lambda a, b: pick(a, b), lambda dtype: tirx.const(start, dtype))
-
-    def element(index: Sequence[Expr], source: Any) -> Expr:
-        loops = {axis: te.reduce_axis((0, source.shape[axis])) for axis in sorted(axes)}
-        kept = range(rank) if len(index) == rank else [a for a in range(rank) if a not in axes]
-        places = dict(zip(kept, index, strict=True)) | loops
-        return reducer(source(*(places[a] for a in range(rank))), axis=list(loops.values()))
-
-    return code.compute("extreme", code.shape(node.outputs[0]), element, source)

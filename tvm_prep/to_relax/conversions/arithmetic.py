@@ -3,17 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
-from tvm import tirx
+from tvm import relax, tirx
 
 from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.vector_math import maximum, minimum
 from tvm_prep.cpu.tir_sizes import Expr, size_of
 from tvm_prep.graph.nodes import attribute, describe, dtype_of
+from tvm_prep.to_relax.conversions.shaping import scalar
 from tvm_prep.to_relax.conversions.table import converts
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
 
+# By the bytes of a float: the terms of log(1 + x) that reach its last bit, up to the limit.
+_SERIES_TERMS, _LARGEST_FOR_SERIES = {2: 3, 4: 6, 8: 13}, 1 / 16
 
-def _elementwise(code: Emitter, node: ir.Node, formula: Callable[..., Expr]) -> RelaxExpr:
+
+def _elementwise(
+    code: Emitter, node: ir.Node, formula: Callable[..., Expr], *operands: RelaxExpr
+) -> RelaxExpr:
+    """`formula` of the elements of `operands`, which by default are all the node's."""
+
     def read(source: Any, index: Sequence[Expr]) -> Expr:
         axes = zip(index[len(index) - len(source.shape) :], source.shape, strict=True)
         return source(*(0 if size_of(size) == 1 else at for at, size in axes))
@@ -21,11 +31,11 @@ def _elementwise(code: Emitter, node: ir.Node, formula: Callable[..., Expr]) -> 
     def element(index: Sequence[Expr], *sources: Any) -> Expr:
         return formula(*(read(source, index) for source in sources))
 
-    operands = [code.operand(node, index) for index in range(len(node.inputs))]
+    operands = operands or tuple(code.operand(node, index) for index in range(len(node.inputs)))
     return code.compute(node.op_type.lower(), code.shape(node.outputs[0]), element, *operands)
 
 
-def _number(value: int, node: ir.Node) -> Expr:
+def _number(value: float, node: ir.Node) -> Expr:
     return tirx.const(value, str(dtype_of(node.outputs[0])))
 
 
@@ -95,3 +105,49 @@ def _require_no_zero(code: Emitter, node: ir.Node) -> None:
         return found[0] < 1
 
     code.require(none_is_zero, f"{describe(node)} divides an integer by zero")
+
+
+@converts("Min", "Max")
+def _extreme(code: Emitter, node: ir.Node) -> RelaxExpr:
+    """A NaN in any operand is the result. The importer would also copy them all into one tensor."""
+    pick = minimum if node.op_type == "Min" else maximum
+
+    def formula(a: Expr, b: Expr) -> Expr:
+        return tirx.Select(tirx.isnan(b), b, pick(a, b)) if _kind(node) == "f" else pick(a, b)
+
+    first, *others = (code.operand(node, index) for index in range(len(node.inputs)))
+    for other in others:
+        first = _elementwise(code, node, formula, first, other)
+    return first
+
+
+@converts("Clip")
+def _clip(code: Emitter, node: ir.Node) -> RelaxExpr:
+    """A NaN in the data stays, and a bound that is NaN has no effect."""
+    result, dtype = code.operand(node, 0), np.dtype(dtype_of(node.outputs[0]))
+    for index, pick, end in ((1, maximum, "min"), (2, minimum, "max")):
+        if (bound := code.operand(node, index)) is not None:
+            result = _elementwise(code, node, pick, result, scalar(code, bound))
+        elif dtype.kind == "f":  # The default bounds are finite.
+            result = _elementwise(
+                code, node, pick, result, relax.const(getattr(np.finfo(dtype), end), str(dtype))
+            )
+    return result
+
+
+@converts("Softplus", "Mish")
+def _softplus(code: Emitter, node: ir.Node) -> RelaxExpr:
+    """`max(x, 0) + log(1 + exp(-|x|))`, with a series where the 1 would swallow the power."""
+    x, zero, one = code.operand(node, 0), _number(0, node), _number(1, node)
+    terms = _SERIES_TERMS[np.dtype(dtype_of(node.outputs[0])).itemsize]
+
+    def formula(x: Expr, power: Expr) -> Expr:
+        series = _number(1 / terms, node)
+        for term in range(terms - 1, 0, -1):
+            series = _number(1 / term, node) - series * power
+        small = power < _number(_LARGEST_FOR_SERIES, node)
+        return maximum(x, zero) + tirx.Select(small, series * power, tirx.log(one + power))
+
+    powers = _elementwise(code, node, lambda x: tirx.exp(-tirx.abs(x)), x)
+    softplus = _elementwise(code, node, formula, x, powers)
+    return softplus if node.op_type == "Softplus" else relax.op.multiply(x, relax.op.tanh(softplus))

@@ -4,6 +4,7 @@ import onnx_ir as ir
 from tvm import relax, tirx
 
 from tvm_prep.cpu.kernels.roi_align import roi_align
+from tvm_prep.cpu.kernels.roi_pool import roi_pool
 from tvm_prep.cpu.kernels.suppression import non_max_suppression
 from tvm_prep.cpu.kernels.top_k import top_k
 from tvm_prep.cpu.tir_sizes import as_expr
@@ -55,3 +56,10 @@ def _roi_align(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
         centred=attribute(node, "coordinate_transformation_mode", "half_pixel") == "half_pixel",
         largest=attribute(node, "mode", "avg") == "max",
     )
+
+
+@converts("MaxRoiPool")
+def _roi_pool(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    operands, shape = [code.operand(node, 0), code.operand(node, 1)], code.shape(node.outputs[0])
+    scale = attribute(node, "spatial_scale", 1.0)
+    return code.composite(roi_pool, operands, [(shape, "float32")], scale=scale)

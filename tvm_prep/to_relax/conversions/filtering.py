@@ -3,6 +3,7 @@
 import onnx_ir as ir
 from tvm import relax, tirx
 
+from tvm_prep.cpu.expressions import is_set
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.tir_sizes import Expr, size_of
@@ -46,18 +47,11 @@ def _unique(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
     return [code.emit(relax.TupleGetItem(results, index)) for index in range(len(node.outputs))]
 
 
-def _is_set(value: Expr) -> Expr:
-    if str(value.ty.dtype) == "bool":
-        return value
-    # Not `!=`, which TVM takes to be false for NaN.
-    return tirx.Not(tirx.EQ(value, tirx.const(0, str(value.ty.dtype))))
-
-
 def _counting(data: View) -> Kernel:
     kernel = Kernel("count", dense_view([1], "int64"))
     count = kernel.variables(0)
     with kernel.grid(data.shape) as index:
-        count[0] = count[0] + _is_set(kernel.load(data, index)).astype("int64")
+        count[0] = count[0] + is_set(kernel.load(data, index)).astype("int64")
     kernel.store(kernel.output, [0], count[0])
     return kernel
 
@@ -66,7 +60,7 @@ def _locating(data: View, count: Size) -> Kernel:
     """`[axis, count]`: where the elements are, in row-major order."""
     kernel = Kernel("non_zero", dense_view([data.rank, count], "int64"))
     done = kernel.variables(0)
-    with kernel.grid(data.shape) as index, kernel.when(_is_set(kernel.load(data, index))):
+    with kernel.grid(data.shape) as index, kernel.when(is_set(kernel.load(data, index))):
         column = kernel.let(done[0])
         for axis, position in enumerate(index):
             kernel.store(kernel.output, [axis, column], position)

@@ -1,6 +1,5 @@
 """Operators that move data, where their sizes are known only at run time."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from tvm import relax, tirx
 
+from tvm_prep.cpu.expressions import pick
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.layout import dense_view
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
 from tvm_prep.graph.guards import GUARD
+from tvm_prep.graph.limits import LONGEST_AXIS
 from tvm_prep.graph.nodes import attribute, constant, describe, dtype_of
 from tvm_prep.ops.families.common import listed_axes
 from tvm_prep.ops.families.slicing import slice_steps
@@ -52,10 +53,7 @@ def _sizes(code: Emitter, node: ir.Node) -> RelaxExpr:
     dims = (product(shape),) if node.op_type == "Size" else dims
 
     def element(index: Sequence[Expr], sizes: Sequence[Expr]) -> Expr:
-        total = sizes[-1] if sizes else as_expr(0)
-        for axis, size in enumerate(sizes[:-1]):
-            total = tirx.Select(tirx.EQ(index[0], as_expr(axis)), size, total)
-        return total
+        return pick(index[0], sizes or [as_expr(0)]) if index else sizes[0]
 
     return code.compute("sizes", code.shape(node.outputs[0]), element, code.exprs(dims))
 
@@ -116,7 +114,9 @@ def _range(code: Emitter, node: ir.Node) -> RelaxExpr:
         code.name_sizes(code.launch(_range_length(code, start, limit, delta)), *shape)
 
     def element(index: Sequence[Expr], start: Any, delta: Any) -> Expr:
-        return start() + index[0].astype(dtype) * delta()
+        if "float" in dtype:
+            return start() + index[0].astype(dtype) * delta()
+        return (start().astype("int64") + index[0] * delta().astype("int64")).astype(dtype)
 
     return code.compute("range", shape, element, start, delta)
 
@@ -124,9 +124,22 @@ def _range(code: Emitter, node: ir.Node) -> RelaxExpr:
 def _range_length(code: Emitter, *operands: RelaxExpr) -> Kernel:
     kernel = Kernel("range_length", dense_view([1], "int64"))
     start, limit, delta = (kernel.let(kernel.load(code.view(t), [])) for t in operands)
-    steps = kernel.let(tirx.ceil((limit - start).astype("float64") / delta.astype("float64")))
-    kernel.require(tirx.abs(steps) < 2.0**62, "A Range has no end", ValueError)
-    kernel.store(kernel.output, [0], tirx.max(steps.astype("int64"), as_expr(0)))
+    zero = tirx.const(0, str(delta.ty.dtype))
+    kernel.require(tirx.Or(delta > zero, delta < zero), "A Range has no end", ValueError)
+    if "float" in str(delta.ty.dtype):
+        steps = kernel.let(tirx.ceil((limit - start).astype("float64") / delta.astype("float64")))
+    else:
+        # The distance between two int64 always fits an unsigned one.
+        rises, one = delta > zero, tirx.const(1, "uint64")
+        low, high = tirx.Select(rises, start, limit), tirx.Select(rises, limit, start)
+        first, last, step = (v.astype("int64").astype("uint64") for v in (low, high, delta))
+        stride = kernel.let(tirx.Select(rises, step, ~step + one))
+        whole = tirx.truncdiv(kernel.let(last - first) - one, stride) + one
+        steps = kernel.let(
+            tirx.Select(low < high, whole.astype("float64"), tirx.const(0, "float64"))
+        )
+    kernel.require(steps <= LONGEST_AXIS, f"A Range has over {LONGEST_AXIS:,} elements", ValueError)
+    kernel.store(kernel.output, [0], tirx.Select(steps > 0, steps.astype("int64"), as_expr(0)))
     return kernel
 
 
@@ -196,13 +209,6 @@ def _folded(mode: str, position: Expr, size: Expr) -> Expr:
         return position % size
     period = tirx.max(2 * size - 2, as_expr(1))
     return tirx.min(position % period, period - position % period)
-
-
-@converts("Min", "Max")
-def _extreme(code: Emitter, node: ir.Node) -> RelaxExpr:
-    """The importer would first copy all the operands into one tensor."""
-    pick = relax.op.minimum if node.op_type == "Min" else relax.op.maximum
-    return functools.reduce(pick, (code.operand(node, i) for i in range(len(node.inputs))))
 
 
 @converts("SequenceConstruct")

@@ -1,0 +1,98 @@
+"""The kinds of fault in `cases/edges`, on other operators and types."""
+
+import numpy as np
+import pytest
+
+import tvm_prep
+from tests.cpu.kernel_check import model_of
+from tests.routes import ROUTES
+from tests.support import run_ort
+from tvm_prep import InputError
+
+NAN, INF = np.nan, np.inf
+ROWS = np.float32([[1, NAN, 3, 2], [NAN, 1, 3, 2], [-INF] * 4, [INF, -1, 0, INF]])
+
+
+def assert_exact(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def of_each(inputs, calls, numbers):
+    """One model with an output for each call."""
+    names = [f"y{index}" for index in range(len(calls))]
+    body = " ".join(
+        call.replace("@", name) if "@" in call else f"{name} = {call}"
+        for name, call in zip(names, calls, strict=True)
+    )
+    return model_of(inputs, body, numbers, ", ".join(names))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_nan_and_infinity(route):
+    calls = [
+        *(f"{name}(x)" for name in ("Relu", "Sign", "Cast<to=9>", "ArgMax<axis=1>", "ArgMin")),
+        *(f"Reduce{name}(x, last)" for name in ("Max", "Min")),
+        *(f"{name}(x, half)" for name in ("Max", "Min", "Clip", "Greater", "LessOrEqual")),
+        "QuantizeLinear(x, half, zero)",
+        "@, places = TopK(x, two)",
+        "values, @ = TopK<largest=0>(x, two)",
+    ]
+    numbers = {"last": [1], "two": [2], "half": np.float32(0.5), "zero": np.int8(0)}
+    model = of_each("float[4,4] x", calls, numbers)
+    assert_exact(ROUTES[route](model)({"x": ROWS}), run_ort(model, {"x": ROWS}))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("dtype", ["float", "double", "int32", "int64"])
+def test_an_empty_selection(dtype, route):
+    calls = [
+        "kept = Compress<axis=0>(x, keep) @ = ReduceSum(kept, first)",
+        *(f"Reduce{name}(kept, first)" for name in ("Prod", "Max", "Min", "L1", "SumSquare")),
+        "turned = Transpose(kept) @ = MatMul(turned, kept)",
+        "Concat<axis=0>(kept, x)",
+        "Concat<axis=1>(kept, kept)",
+    ]
+    model = of_each(f"{dtype}[4,3] x, bool[4] keep", calls, {"first": [0]})
+    run, kind = ROUTES[route](model), dtype.replace("float", "float32")
+    for keep in ([1, 1, 1, 1], [0, 0, 0, 0], [0, 0, 1, 0]):
+        feeds = {"x": np.arange(12).reshape(4, 3).astype(kind), "keep": np.array(keep, bool)}
+        assert_exact(run(feeds), run_ort(model, feeds))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_each_operator_rounds_once(route):
+    calls = ["Div(a, c)", "p = Mul(a, b) @ = Sub(p, a)", "q = Mul(a, c) @ = Mul(q, c)"]
+    model = of_each("float[999] a, float[999] b", calls, {"c": np.float32(41)})
+    feeds = dict(zip("ab", np.random.default_rng(0).random((2, 999), np.float32), strict=True))
+    assert_exact(ROUTES[route](model)(feeds), run_ort(model, feeds))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("starts", ["", "go"])
+def test_a_short_loop_stops_where_its_body_says(starts, route):
+    body = f"""y, last = Loop(five, "{starts}", x, five)
+        <body = b (int64 i, bool c, float[1] v, int64 j) => (bool more, float[1] w, int64 k) {{
+          w = Add(v, v)  s = ReduceSum<keepdims=0>(w)  more = Less(s, limit)  k = Identity(i) }}>"""
+    numbers = {"five": np.int64(5), "limit": np.float32(100)}
+    model = model_of("float[1] x, bool go", body, numbers, "float[1] y, int64 last")
+    run = ROUTES[route](model, split="never")
+    for x, go in ((1, True), (30, True), (90, True), (30, False)):
+        feeds = {"x": np.float32([x]), "go": np.array(go)}
+        assert_exact(run(feeds), run_ort(model, feeds))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_reshape_to_a_scalar(route):
+    model = model_of("float[1,1] x", "y = Reshape(x, none)", {"none": np.int64([])})
+    assert_exact(ROUTES[route](model)({"x": np.float32([[3]])}), [np.float32(3)])
+
+
+@pytest.mark.parametrize("sizes", [[2**19, 2**20], [2**31, 1], [2**62, 4], [-1, 2]])
+def test_absurd_sizes_are_refused_and_the_model_stays_usable(sizes):
+    model = model_of("float[1] x, int64[2] s", "y = Expand(x, s)", outputs="float[?,?] y")
+    feeds = {"x": np.float32([7]), "s": np.int64([2, 3])}
+    compiled = tvm_prep.compile(model, samples=[feeds])
+    with pytest.raises(InputError):
+        compiled.run(None, feeds | {"s": np.int64(sizes)})
+    assert_exact(compiled.run(None, feeds), run_ort(model, feeds))

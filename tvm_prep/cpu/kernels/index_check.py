@@ -1,0 +1,32 @@
+"""The check that indices lie inside their data, which TVM's own loops take on trust."""
+
+from tvm import tirx
+
+from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.composite import composite
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.task import KernelTask
+from tvm_prep.cpu.layout import View
+from tvm_prep.cpu.tir_sizes import as_expr
+
+
+@composite()
+def index_check(task: KernelTask, message: str) -> list[LoopNest]:
+    """From indices, and the length of the axis of each, to a 0. A negative one counts back."""
+    indices, lengths = task.inputs
+    return [_check(task.output(), indices, lengths.broadcast(indices.shape), message)]
+
+
+@loop_nest
+def _check(kernel: Kernel, output: View, indices: View, lengths: View, message: str) -> None:
+    # What is only repeated along an axis is looked at once.
+    extents = [
+        extent if indices.strides[axis] != 0 or lengths.strides[axis] != 0 else 1
+        for axis, extent in enumerate(indices.shape)
+    ]
+    filled = tirx.all(True, *(as_expr(extent) > 0 for extent in indices.shape))
+    with kernel.when(filled), kernel.grid(extents) as place:
+        index = kernel.let(kernel.load(indices, place).astype("int64"))
+        length = kernel.let(kernel.load(lengths, place))
+        kernel.require(tirx.And(index >= -length, index < length), message)
+    kernel.store(output, [0], as_expr(0))
