@@ -120,6 +120,7 @@ class Bundler:
             sorted(chosen),
             verifier.tolerance.rtol,
             verifier.tolerance.atol,
+            verifier.tolerance.quantised,
         )
 
     def _tvm_stage(self, model: ir.Model, code: Code) -> StageEntry:

@@ -61,10 +61,9 @@ def compile_with(
                 with timed("bundle"):
                     bundler.add(preparation, codes)
         with timed("bundle"):
-            compiled = CompiledModel(bundler.contents(), threads)
-        # Not in the bundle, which then has the same bytes each time that it is built.
-        compiled.report.seconds = step_seconds()
-    return compiled
+            contents = bundler.contents()
+        contents.manifest.report["seconds"] = step_seconds()
+    return CompiledModel(contents, threads)
 
 
 @contextmanager
@@ -121,6 +120,7 @@ def _allow_for_bfloat16(preparation: Preparation) -> None:
     """Widen the tolerance, now that the prepared graph has passed at the usual one."""
     rtol = BFLOAT16_RTOL if preparation.options.rtol is None else preparation.options.rtol
     preparation.verifier.tolerance = Tolerance(rtol, preparation.options.atol)
+    preparation.verifier.skip_probes("bfloat16 moves a choice further than the reference can show")
     preparation.report.note(
         f"Products take bfloat16 factors, and may be off by {rtol:g} of an output's largest value."
     )
@@ -153,4 +153,4 @@ def _verify(
             except PrepError as error:
                 raise HostError(str(error).rstrip(".")) from None
 
-        preparation.verifier.check(run, "compiled code")
+        preparation.verifier.check_with_probes(run, "compiled code", preparation.report)

@@ -7,6 +7,8 @@ from tvm_prep.graph.inputs.request import read_request
 from tvm_prep.graph.reading import ModelSource, Original, read_model
 from tvm_prep.graph.writing import as_text
 from tvm_prep.ops.cost import shapes_on_sample
+from tvm_prep.ops.record import Trait
+from tvm_prep.ops.table import has_trait
 from tvm_prep.options import Options, parse_options
 from tvm_prep.pipeline.preparation import Preparation
 from tvm_prep.pipeline.prepared import Prepared
@@ -17,6 +19,7 @@ from tvm_prep.rules.catalogue import own_rules
 from tvm_prep.runtime.answers.compare import Tolerance
 from tvm_prep.split.pins import pinned_inputs
 from tvm_prep.verify.made_up import made_up_inputs
+from tvm_prep.verify.probes import make_probes
 from tvm_prep.verify.verifier import Verifier
 
 
@@ -64,12 +67,14 @@ def run_preparation(
             rewriting.refuse_obstacles()
 
     known = request.values | pinned_inputs(rewriting.graph)
-    tolerance = Tolerance(options.rtol, options.atol)
+    quantised = any(has_trait(node, Trait.QUANTISED) for node in request.model.graph.all_nodes())
+    tolerance = Tolerance(options.rtol, options.atol, quantised)
     verifier = Verifier(request.reference(), tolerance, known, rewriting.verification)
     if options.verify:
         with progress.step("Verify the prepared graph"), timed("verify the graph"):
+            made_up = made_up_inputs(request.inputs, known, rewriting.graph)
             verifier.run_reference(
-                request.samples, made_up_inputs(request.inputs, known, rewriting.graph)
+                request.samples, made_up, partial(make_probes, rewriting.graph, known)
             )
             rewriting.verify(verifier)
 

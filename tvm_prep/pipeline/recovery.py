@@ -12,7 +12,6 @@ from tvm_prep.report.progress import Progress
 from tvm_prep.report.trace import is_strict, log
 from tvm_prep.runtime.answers.judge import Difference
 from tvm_prep.split.cutting import Detour
-from tvm_prep.split.partition import needs_bounds_check
 from tvm_prep.split.stage import Stage
 from tvm_prep.verify.culprit import Bisection, Culprit
 from tvm_prep.verify.seeding import seeded
@@ -79,8 +78,7 @@ class Recovery:
         if stage.place == "generic" or search.fails(culprit, generic):
             detour = Detour("host", self._blame(search, culprit))
         else:
-            checks = any(map(needs_bounds_check, culprit.nodes))
-            detour = Detour("host" if checks else "generic", "its fast schedule gets it wrong")
+            detour = Detour("generic", "its fast schedule gets it wrong")
         cause = f"The fault is at {culprit}: {detour.reason}"
         self._count += 1
         if self._preparation.options.split != "auto" or is_strict():

@@ -69,6 +69,7 @@ def merged_report(reports: Sequence[Report], shapes: Sequence[dict[str, list[int
         verification=Verification(weakest.status, weakest.reason, weakest.reference, checks),
         notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
         target=first.target,
+        probes=list(dict.fromkeys(probe for report in reports for probe in report.probes)),
         variants=[VariantSummary(s, r.stages) for s, r in zip(shapes, reports, strict=True)],
     )
 

@@ -34,12 +34,21 @@ class OutputCheck:
 
     name: str
     what: str
-    error: float
+    error: float | None
     tolerance: float
     largest: float
     noise: float | None = None
     ties: bool = False
-    """It differs only where the reference itself is undecided, and `error` was not measured."""
+    """It differs only where the reference itself is undecided, and `error` is None."""
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """An input that verification derived from the sample, and what came of it."""
+
+    name: str
+    status: Literal["passed", "skipped"]
+    reason: str = ""
 
 
 @dataclass
@@ -53,7 +62,7 @@ class Verification:
         """The output of `what` that used the largest share of its tolerance."""
         return max(
             (check for check in self.outputs if check.what == what),
-            key=lambda check: check.error / (check.tolerance or math.inf),
+            key=lambda check: (check.error or 0) / (check.tolerance or math.inf),
         )
 
 
@@ -70,6 +79,7 @@ class Report:
     """Each set of input shapes, where there are several. `stages` are then the first one's."""
     seconds: dict[str, float] = field(default_factory=dict)
     """The time that each step took."""
+    probes: list[ProbeResult] = field(default_factory=list)
 
     def count(self, rule: str, times: int) -> None:
         if times:
@@ -96,6 +106,7 @@ class Report:
             verification=Verification(**{**verification, "outputs": checks}),
             notes=list(record["notes"]),
             target=record["target"],
+            probes=[ProbeResult(**probe) for probe in record.get("probes", ())],
             seconds=dict(record.get("seconds", {})),
             variants=[
                 VariantSummary(each["shapes"], [StageSummary(**stage) for stage in each["stages"]])

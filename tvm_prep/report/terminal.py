@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tvm_prep.report.record import Report, Verification
+from tvm_prep.report.record import ProbeResult, Report, Verification
 
 _STEPS_SHOWN = 3
 
@@ -43,6 +43,7 @@ def _rows(report: Report) -> list[tuple[str, str]]:
             for variant in report.variants
         ),
         ("Verification", _verdict(report.verification)),
+        *([("Probes", _probes(report.probes))] if report.probes else []),
         *([("Time", _times(report.seconds))] if report.seconds else []),
         *(("Note", note) for note in report.notes),
     ]
@@ -54,10 +55,9 @@ def _verdict(verification: Verification) -> str:
     lines = [f"passed against {verification.reference}"]
     for what in dict.fromkeys(check.what for check in verification.outputs):
         worst = verification.worst(what)
-        lines.append(
-            f"{what}: largest error {worst.error:.2g} on {worst.name} "
-            f"(allowed {worst.tolerance:.2g})"
-        )
+        if worst.error is not None:
+            error, allowed = f"{worst.error:.2g} on {worst.name}", f"{worst.tolerance:.2g}"
+            lines.append(f"{what}: largest error {error} (allowed {allowed})")
     if tied := dict.fromkeys(check.name for check in verification.outputs if check.ties):
         lines.append(f"{', '.join(tied)}: the same rows within tolerance, but for near ties")
     return "\n".join(lines)
@@ -67,3 +67,11 @@ def _times(seconds: dict[str, float]) -> str:
     slowest = sorted(seconds.items(), key=lambda item: -item[1])[:_STEPS_SHOWN]
     parts = ", ".join(f"{step} {taken:.1f}" for step, taken in slowest)
     return f"{sum(seconds.values()):.1f} s ({parts})"
+
+
+def _probes(probes: list[ProbeResult]) -> str:
+    passed = ", ".join(probe.name for probe in probes if probe.status == "passed")
+    skipped = (
+        f"skipped {probe.name}: {probe.reason}" for probe in probes if probe.status != "passed"
+    )
+    return "\n".join([*[f"passed {passed}"] * bool(passed), *skipped])

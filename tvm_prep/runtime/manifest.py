@@ -87,6 +87,7 @@ class Trial:
     chosen: list[int]  # the outputs in which a near tie may fall either way
     rtol: float | None
     atol: float | None
+    quantised: bool = True  # Bundles from before this key were all judged as if they were.
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ def run_trials(contents: Contents, threads: int, folder: Path | None) -> Verific
         seeded = replace(variant, stages=trial.stages, fallback=None)
         run = partial(_outputs, Execution(seeded, contents, threads, folder), names)
         cases = [_loaded_case(case, contents) for case in trial.cases]
-        judge = Judge(names, Tolerance(trial.rtol, trial.atol), cases, set(trial.chosen), record)
+        tolerance = Tolerance(trial.rtol, trial.atol, trial.quantised)
+        judge = Judge(names, tolerance, cases, set(trial.chosen), record)
         judge.check(run, ON_TARGET, _ADVICE)
     return record
 

@@ -25,14 +25,16 @@ def measure_noise(
 ) -> list[float]:
     """For each output, the largest distance from `expected` over all trials."""
     noise = [0.0] * len(expected)
-    for outputs in _trials(model, feeds, fixed):
+    for outputs in noise_trials(model, feeds, fixed):
         for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
             if not mismatch(actual, wanted):
                 noise[index] = max(noise[index], largest_error(actual, wanted))
     return noise
 
 
-def _trials(model: ir.Model, feeds: Feeds, fixed: Collection[str]) -> Iterator[list[np.ndarray]]:
+def noise_trials(
+    model: ir.Model, feeds: Feeds, fixed: Collection[str]
+) -> Iterator[list[np.ndarray]]:
     for trial in range(_TRIALS):
         random = np.random.default_rng(trial)
         nudged = model.clone()

@@ -1,18 +1,20 @@
 """Checking any way of running a model against the original, on the same inputs."""
 
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
 from tvm_prep.errors import InputError
 from tvm_prep.graph.evaluation import Feeds, HostError, HostModel
-from tvm_prep.report.record import Verification
+from tvm_prep.report.record import Report, Verification
 from tvm_prep.report.trace import log
 from tvm_prep.runtime.answers.compare import Tolerance, is_finite
-from tvm_prep.runtime.answers.judge import Case, Judge
+from tvm_prep.runtime.answers.judge import Case, Difference, Judge, Runner
 from tvm_prep.verify.choices import chosen_outputs, disturbed_answers
 from tvm_prep.verify.noise import measure_noise
+from tvm_prep.verify.probes import Probe
+from tvm_prep.verify.probing import Probing
 from tvm_prep.verify.seeding import seeded
 
 
@@ -32,6 +34,7 @@ class Verifier(Judge):
         super().__init__(names, tolerance, [], set(), record or Verification())
         self._reference = seeded(reference)
         self._fixed = fixed
+        self._probing: Probing | None = None
 
     @property
     def active(self) -> bool:
@@ -42,8 +45,16 @@ class Verifier(Judge):
     def inputs(self) -> list[Feeds]:
         return [case.feeds for case in self._cases]
 
-    def run_reference(self, samples: Sequence[Feeds], made_up: Iterable[Feeds] = ()) -> None:
-        """Get the original model's answers on the samples, or else on a made-up input."""
+    def run_reference(
+        self,
+        samples: Sequence[Feeds],
+        made_up: Iterable[Feeds] = (),
+        probes: Callable[[Feeds], Sequence[Probe]] | None = None,
+    ) -> None:
+        """Get the original model's answers on the samples, or else on a made-up input.
+
+        `probes` derives further inputs from the first of those.
+        """
         try:
             host = HostModel(self._reference)
         except HostError as error:
@@ -60,6 +71,34 @@ class Verifier(Judge):
                 ) from None
         if not samples:
             self._choose(host, made_up)
+        if probes and self._cases:
+            self._probing = Probing(self._reference, self._cases[0], self._fixed)
+            self._probing.add(probes(self._cases[0].feeds), host)
+
+    def check_with_probes(self, run: Runner, what: str, report: Report) -> None:
+        """`check`, on the probes too. What became of each goes into the report."""
+        recorded = len(self._record.outputs)
+        self.check(run, what)
+        try:
+            if self._probing:
+                self._probing.check(run, what, self.tolerance)
+                self._probing.add_to(report)
+        except Difference:
+            del self._record.outputs[recorded:]
+            raise
+
+    def agrees(self, run: Runner) -> bool:
+        try:
+            if self._probing:
+                self._probing.check(run, "model", self.tolerance)
+        except Difference as difference:
+            log.debug("%s", difference)
+            return False
+        return super().agrees(run)
+
+    def skip_probes(self, reason: str) -> None:
+        if self._probing:
+            self._probing.skip_all(reason)
 
     def _choose(self, host: HostModel, candidates: Iterable[Feeds]) -> None:
         """Take the first candidate with finite answers: NaN agrees with too much."""

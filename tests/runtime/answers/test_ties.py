@@ -18,7 +18,9 @@ FEEDS = {"s": SCORES, "b": BOXES}
 def verified(rows, shift=0):
     prepared = tvm_prep.prepare(MODEL, samples=[FEEDS])
     prepared.verifier.check(lambda _: [SCORES[rows], BOXES[rows] + np.float32(shift)], "build")
-    return prepared.report.verification.outputs[-1].ties
+    check = prepared.report.verification.outputs[-1]
+    assert (check.error is None) == check.ties, "A near tie has no error that could be measured."
+    return check.ties
 
 
 def test_the_same_order_needs_no_excuse():

@@ -1,5 +1,6 @@
 """Holding outputs to known answers. It needs only numpy, so it also runs beside a bundle."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,7 +72,7 @@ class Judge:
             return
         checks = [self._compare(run, case, what, advice) for case in self._cases]
         self._record.outputs += [
-            max(of_one_output, key=lambda check: check.error - check.tolerance)
+            max(of_one_output, key=lambda check: (check.error or 0) - check.tolerance)
             for of_one_output in zip(*checks, strict=True)
         ]
         self._record.status, self._record.reason = "passed", ""
@@ -106,7 +107,7 @@ class Judge:
             trials = case.disturbed or []
             tied = explained_by_ties(chosen, outputs, case.expected, trials, self.tolerance)
             for place in wrong & tied:
-                verdicts[place] = replace(verdicts[place][0], error=0.0, ties=True), None
+                verdicts[place] = replace(verdicts[place][0], error=None, ties=True), None
             wrong -= tied
         if wrong and self.tolerance.allows_for_noise and case.noise is None:
             self._measure_noise(case)
@@ -115,7 +116,22 @@ class Judge:
         for check, problem in verdicts:
             if problem:
                 raise failure(f"output {check.name!r} {problem}")
+        self._warn_of_noise([check for check, _ in verdicts], case)
         return [check for check, _ in verdicts]
+
+    def _warn_of_noise(self, checks: list[OutputCheck], case: Case) -> None:
+        """Say so where an output passed only by the limit for quantised graphs."""
+        usual = replace(self.tolerance, quantised=False)
+        for check, expected in zip(checks, case.expected, strict=True):
+            if check.error and check.error > usual.allowed(expected, check.noise):
+                warnings.warn(
+                    f"Output {check.name!r} of the {check.what} is off by "
+                    f"{check.error / check.largest:.1%} of its largest value. It passes only "
+                    "because this quantised model itself moves by "
+                    f"{(check.noise or 0) / check.largest:.1%} when its roundings flip. "
+                    "Check its accuracy on your own data.",
+                    stacklevel=2,
+                )
 
     def _verdict(
         self, outputs: Sequence[Any], case: Case, place: int, what: str

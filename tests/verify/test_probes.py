@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+
+import tvm_prep
+from tests.support import parse, run_ort
+from tvm_prep import VerificationError
+from tvm_prep.cpu.passes import mending
+from tvm_prep.rules import node_rule
+from tvm_prep.verify import probes
+
+MASKED = parse("""g (float[2,4] x, bool[2,4] keep) => (float[2,4] y) <float low = {-9}> {
+    y = Where(keep, x, low) }""")
+SAMPLE = {
+    "x": np.arange(1, 9, dtype=np.float32).reshape(2, 4),
+    "keep": np.array([[1, 0, 1, 1], [0, 1, 0, 0]], bool),
+}
+
+
+def outcomes(report):
+    return {probe.name: probe.reason or probe.status for probe in report.probes}
+
+
+def test_the_report_lists_them_and_a_bundle_keeps_the_list(tmp_path):
+    tvm_prep.compile(MASKED, samples=[SAMPLE]).save(tmp_path / "bundle")
+    names = ("all zeros", "keep all zeros", "keep all ones", "all ones")
+    assert outcomes(tvm_prep.load(tmp_path / "bundle").report) == dict.fromkeys(names, "passed")
+    assert tvm_prep.prepare(MASKED, samples=[SAMPLE], verify=False).report.probes == []
+
+
+@pytest.mark.parametrize("entry", [tvm_prep.compile, tvm_prep.prepare])
+def test_a_rule_that_is_wrong_only_on_ties_is_caught(entry):
+    @node_rule("ArgMax")
+    def last_of_equals(node, build):
+        is_done = "select_last_index" in node.attributes
+        return None if is_done else build.copy(select_last_index=1)
+
+    model = parse("g (float[8] x) => (int64[1] y) { y = ArgMax(x) }")
+    with pytest.raises(VerificationError, match='on the probe "all zeros"'):
+        entry(model, rules=[last_of_equals])
+
+
+def test_with_the_mend_of_empty_axes_undone_a_probe_catches_it(monkeypatch):
+    # A product of nothing is 1, which unwritten memory is not by chance.
+    model = parse("""g (double[6] x) => (double[1] y) <double high = {0.5}> {
+        found = Greater(x, high)  kept = Compress(x, found)  y = ReduceProd(kept) }""")
+    samples = [{"x": np.arange(6.0)}]
+    assert "passed" in outcomes(tvm_prep.compile(model, samples=samples).report).values()
+    monkeypatch.setattr(mending, "limits", lambda _: (1, 1))  # No axis can be empty.
+    tvm_prep.compile(model, samples=samples, verify=False)
+    with pytest.raises(VerificationError, match="on the probe"):
+        tvm_prep.compile(model, samples=samples)
+
+
+def test_a_selection_is_emptied_where_zeros_do_not_empty_it():
+    model = parse("""g (float[6] x) => (int64[1,?] y) <float low = {-1}> {
+        found = Greater(x, low)  y = NonZero(found) }""")
+    sizes = []
+
+    def run(feeds):
+        sizes.append(run_ort(model, feeds)[0].size)
+        return run_ort(model, feeds)
+
+    prepared = tvm_prep.prepare(model)
+    prepared.verifier.check_with_probes(run, "copy", prepared.report)
+    assert 0 in sizes
+
+
+def test_one_that_the_reference_refuses_or_cannot_answer_is_skipped():
+    quotient = parse("g (int64[3] a, int64[3] b) => (int64[3] y) { y = Div(a, b) }")
+    report = tvm_prep.compile(quotient, samples=[dict.fromkeys("ab", np.arange(2, 5))]).report
+    assert outcomes(report) == {"all zeros": "the original model refuses it", "all ones": "passed"}
+    logarithm = parse("g (float[3] x) => (float[3] y) { y = Log(x) }")
+    report = tvm_prep.compile(logarithm, samples=[{"x": np.float32([2, 3, 4])}]).report
+    assert outcomes(report)["all zeros"] == "the original model gives NaN or infinity"
+
+
+def test_one_on_which_the_reference_is_unstable_is_skipped():
+    model = parse("g (float[8] x) => (int64[1] y) { t = Tanh(x)  y = ArgMax(t) }")
+    prepared = tvm_prep.prepare(model)
+
+    def rounding_otherwise(feeds):
+        return run_ort(model, {"x": feeds["x"] + np.arange(8, dtype=np.float32) * 2e-7})
+
+    prepared.verifier.check_with_probes(rounding_otherwise, "copy", prepared.report)
+    assert outcomes(prepared.report)["all zeros"] == "the original model is unstable on it"
+
+
+def test_a_large_model_gets_two(monkeypatch):
+    monkeypatch.setattr(probes, "_BUDGET", 1)
+    assert len(tvm_prep.prepare(MASKED, samples=[SAMPLE]).report.probes) == 2
+
+
+def test_a_loop_that_might_not_end_is_not_probed():
+    model = parse("""g (float x) => (float y) <bool go = {1}, float limit = {100}> {
+        y = Loop("", go, x) <body = b (int64 i, bool c, float v) => (bool more, float w) {
+          w = Add(v, v)  more = Less(w, limit) }> }""")
+    report = tvm_prep.prepare(model, samples=[{"x": np.array(1, np.float32)}]).report
+    assert outcomes(report) == {"all zeros": "a Loop might not end on it"}

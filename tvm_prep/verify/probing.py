@@ -1,0 +1,167 @@
+"""Holding a runner to the reference on the probes, wherever the reference itself is steady."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.evaluation import Feeds, HostError, HostModel
+from tvm_prep.graph.nodes import weight_bytes
+from tvm_prep.ops.record import Trait
+from tvm_prep.ops.table import record_of
+from tvm_prep.report.record import ProbeResult, Report
+from tvm_prep.report.trace import log
+from tvm_prep.runtime.answers.compare import (
+    DEFAULT_ATOL,
+    DEFAULT_RTOL,
+    Tolerance,
+    is_finite,
+    largest,
+    largest_error,
+    mismatch,
+)
+from tvm_prep.runtime.answers.judge import Case, Difference, Runner
+from tvm_prep.verify.noise import noise_trials
+from tvm_prep.verify.probes import Probe
+
+# Shares of an input's largest value in the sample, each of which is added both ways.
+_DISTURBANCES = (1e-6, 1e-4)
+# The reference counts as steady only if it stays this much closer than the tolerance.
+_MARGIN = 10
+# `onnx.reference` runs in Python, and would take minutes on a larger model.
+_MOST_WEIGHT_BYTES_FOR_THE_STANDARD = 1 << 20
+
+
+class Probing:
+    """The reference's answers on the probes. It keeps what became of each for the report."""
+
+    def __init__(self, reference: ir.Model, sample: Case, fixed: Collection[str]) -> None:
+        self._reference, self._sample, self._fixed = reference, sample, fixed
+        self._cases: list[Case] = []
+        self._notes: list[str] = []
+        self._results: dict[str, ProbeResult] = {}
+
+    def add(self, probes: Sequence[Probe], host: HostModel) -> None:
+        for probe in probes:
+            objection = probe.objection
+            try:
+                expected = [] if objection else host.run(probe.feeds)
+            except HostError as error:
+                log.debug("The reference refuses the probe %s: %s", probe.name, error)
+                objection = "the original model refuses it"
+            if not objection and not is_finite(expected):
+                objection = "the original model gives NaN or infinity"
+            if objection:
+                self._record(probe.name, objection)
+            else:
+                self._cases.append(Case(probe.name, probe.feeds, expected))
+
+    def skip_all(self, reason: str) -> None:
+        for case in self._cases:
+            self._record(case.title, reason)
+        self._cases = []
+
+    def check(self, run: Runner, what: str, tolerance: Tolerance) -> None:
+        """Raise `Difference` where a runner differs, and the reference is to be trusted."""
+        # A tolerance that was tightened to fit the samples says nothing about other inputs.
+        tolerance = Tolerance(
+            max(tolerance.rtol or 0, DEFAULT_RTOL), max(tolerance.atol or 0, DEFAULT_ATOL)
+        )
+        for case in list(self._cases):
+            outputs = None
+            try:
+                outputs = run(dict(case.feeds))
+                problem = self._problem(outputs, case, tolerance)
+            except HostError as error:
+                problem = f"it fails with: {str(error).rstrip('.')}"
+            excuse = problem and self._excuse(outputs, case, tolerance)
+            if problem and not excuse:
+                raise Difference(
+                    f'The {what} differs from the original model on the probe "{case.title}": '
+                    f"{problem}.",
+                    case.feeds,
+                )
+            if excuse:
+                self._cases = [other for other in self._cases if other is not case]
+            self._record(case.title, excuse or "")
+
+    def _record(self, name: str, reason: str) -> None:
+        self._results[name] = ProbeResult(name, "skipped" if reason else "passed", reason)
+
+    def add_to(self, report: Report) -> None:
+        report.probes = list(self._results.values())
+        for note in self._notes:
+            report.note(note)
+
+    def _problem(
+        self, outputs: Sequence[Any], case: Case, tolerance: Tolerance, margin: float = 1
+    ) -> str | None:
+        values = self._reference.graph.outputs
+        for value, actual, expected, usual in zip(
+            values, outputs, case.expected, self._sample.expected, strict=True
+        ):
+            if problem := mismatch(actual, expected):
+                return f"output {value.name!r} {problem}"
+            # An output that cancels to nearly 0 is still only as exact as its terms.
+            allowed = max(tolerance.allowed(expected), tolerance.allowed(usual)) / margin
+            if (error := largest_error(actual, expected)) > allowed:
+                return (
+                    f"output {value.name!r} is off by {error:.3g}, where {allowed:.3g} is allowed"
+                )
+        return None
+
+    def _excuse(
+        self, outputs: Sequence[Any] | None, case: Case, tolerance: Tolerance
+    ) -> str | None:
+        if not all(map(_is_exact, self._reference.graph.all_nodes())) and any(
+            self._problem(trial, case, tolerance, _MARGIN) for trial in self._trials(case.feeds)
+        ):
+            return "the original model is unstable on it"
+        if outputs is None or weight_bytes(self._reference) > _MOST_WEIGHT_BYTES_FOR_THE_STANDARD:
+            return None
+        try:
+            standard = HostModel(self._reference, by_standard=True).run(case.feeds)
+        except HostError as error:
+            log.debug("onnx.reference refuses the probe %s: %s", case.title, error)
+            return None
+        if self._problem(outputs, replace(case, expected=standard), tolerance):
+            return None
+        self._notes.append(
+            f'On the probe "{case.title}", ONNX Runtime and the standard differ. '
+            "This model follows the standard."
+        )
+        return "ONNX Runtime departs from the standard on it"
+
+    def _trials(self, feeds: Feeds) -> Iterator[list[Any]]:
+        """The reference's answers after changes that are no more than rounding."""
+        host = HostModel(self._reference)
+        floats = [
+            name
+            for name, array in feeds.items()
+            if name not in self._fixed and isinstance(array, np.ndarray) and array.dtype.kind == "f"
+        ]
+        for share in (sign * share for share in _DISTURBANCES for sign in (1, -1) if floats):
+            random, moved = np.random.default_rng(0), dict(feeds)
+            for name in floats:
+                # Added, so that zeros move too: rounding breaks the ties between equal elements.
+                step = max(abs(share), np.finfo(feeds[name].dtype).eps) * np.sign(share)
+                shift = (
+                    step
+                    * largest(self._sample.feeds[name])
+                    * random.uniform(-1, 1, feeds[name].shape)
+                )
+                moved[name] = np.asarray(feeds[name] + shift, feeds[name].dtype)
+            try:
+                yield host.run(moved)
+            except HostError as error:
+                log.debug("The reference refuses a disturbed probe: %s", error)
+        yield from noise_trials(self._reference, feeds, self._fixed)
+
+
+def _is_exact(node: ir.Node) -> bool:
+    """Whether every engine gets the same bits from a node, as from a copy or a sum of two."""
+    record = record_of(node)
+    picks = Trait.MOVES | Trait.CHOOSES | Trait.FILTERS
+    return bool(record.elements or record.indexing or record.traits & picks) or not node.inputs
