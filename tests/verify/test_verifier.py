@@ -111,3 +111,21 @@ def test_the_reference_evaluator_stands_in():
     model = parse("g (uint64[4] x) => (uint64[1] y) { y = ReduceProd(x) }")
     verification = tvm_prep.prepare(model).report.verification
     assert (verification.status, verification.reference) == ("passed", "onnx.reference")
+
+
+@pytest.mark.parametrize("is_quantised", [True, False])
+def test_only_a_quantised_graph_may_be_off_by_a_tenth_and_it_warns(is_quantised):
+    # Every input lies on a rounding tie, so its last bit moves the output by 1 in 10.
+    levels = "q = QuantizeLinear(x, one) y = DequantizeLinear(q, one)"
+    body = levels if is_quantised else "y = Round(x)"
+    model = parse(f"g (float[10] x) => (float[10] y) <float one = {{1}}> {{ {body} }}")
+    prepared = tvm_prep.prepare(model, samples=[{"x": np.arange(10, dtype=np.float32) + 0.5}])
+    warns = pytest.warns(UserWarning, match=r"off by 10.0%.*quantised")
+    with warns if is_quantised else pytest.raises(VerificationError):
+        prepared.verifier.check(lambda feeds: [np.ceil(feeds["x"])], "copy")
+
+
+def test_the_report_says_where_onnx_runtime_and_the_standard_differ():
+    model = parse("""g (float[1,1,9] x) => (float[1,1,?] y) {
+        y = MaxPool<kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER">(x) }""")
+    assert "can differ on MaxPool with SAME padding" in tvm_prep.prepare(model).report.notes[0]

@@ -31,7 +31,7 @@ class Tolerance:
         scale = largest(expected)
         rtol = DEFAULT_RTOL if self.rtol is None else self.rtol
         atol = DEFAULT_ATOL if self.atol is None else self.atol
-        limits = [NOISE_LIMIT, QUANTISED_NOISE_LIMIT]
+        limits = [NOISE_LIMIT, *[QUANTISED_NOISE_LIMIT] * self.quantised]
         return max(
             rtol * scale + atol,
             *(min(times * (noise or 0.0), share * scale) for times, share in limits),
