@@ -56,8 +56,8 @@ def expected(model, feeds):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
-def check(model, target="native", sizes=({},), feeds=None):
-    run = compiled(model, target)
+def check(model, target="native", sizes=({},), feeds=None, build=compiled):
+    run = build(model, target)
     for given in [feeds] if feeds else [noise(model, size) for size in sizes]:
         for actual, right in zip(run(given), expected(model, given), strict=True):
             assert (actual.shape, actual.dtype) == (right.shape, right.dtype)
