@@ -34,7 +34,7 @@ define create_environment
 @echo "Installing packages into $(@D)"
 endef
 
-.PHONY: aarch64-check soak scale schema docs quantised-error
+.PHONY: aarch64-check soak scale schema docs quantised-error fuzz sweep
 .PHONY: help setup demo test lint bench costs nms-check conformance old-tvm install-check
 
 help:
@@ -59,6 +59,12 @@ bench: $(READY) $(EXPORT_READY) ## Check and time real models beside their peers
 	@$(BIN)/python $(PIP) --no-deps openvino
 	$(BIN)/python -m benchmarks.bench --threads $(THREADS) $(ARGS) $(MODELS); missed=$$?; \
 	$(BIN)/python -m benchmarks.startup $(MODELS) && exit $$missed
+
+fuzz: $(READY) ## Compare with ONNX Runtime on 3,000 new random graphs; takes ARGS
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+sweep: $(READY) ## Run every kernel tile and tail against guard pages
+	TVM_PREP_SWEEP=1 $(MAKE) test ARGS="tests/cpu/kernels/test_sweeps.py $(ARGS)"
 
 soak: $(READY) ## Make 10,000 calls from four threads; check every answer, and the memory
 	$(BIN)/python -m benchmarks.soak

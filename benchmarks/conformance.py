@@ -7,8 +7,6 @@ import argparse
 import json
 import os
 import re
-import select
-import subprocess
 import sys
 import tempfile
 from collections import Counter, defaultdict
@@ -17,53 +15,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.conformance_cases import PINNED, VERDICTS, judge, node_tests
+from benchmarks.workers import Worker, serve
 
 ROOT = Path(__file__).parent.parent
 PASSING = ROOT / "benchmarks" / "conformance_passing.txt"
 TABLE = ROOT / "docs" / "operators.md"
 SPLITS = ("never", "auto")
 REQUIRED = {"never": 0.85, "auto": 0.98}
-PATIENCE_SECONDS = 300
 
 Results = dict[str, dict[str, tuple[str, str]]]  # test, then split: the verdict and why
-
-
-class Worker:
-    """A process that judges tests. When it dies or hangs, another takes its place."""
-
-    def __init__(self, scratch: str) -> None:
-        self._scratch = scratch
-        self._process: subprocess.Popen | None = None
-
-    def judge(self, name: str, split: str) -> tuple[str, str]:
-        process = self._process = self._process or subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.conformance", "--serve"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            cwd=ROOT,
-            env=os.environ | {"TMPDIR": self._scratch},  # for the bug reports that failures write
-        )
-        print(name, split, file=process.stdin, flush=True)
-        answered = select.select([process.stdout], [], [], PATIENCE_SECONDS)[0]
-        if answered and (line := process.stdout.readline()):
-            return tuple(json.loads(line))
-        self.close()
-        return "crash", f"exit status {process.returncode}" if answered else "it hangs"
-
-    def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.communicate()
-        self._process = None
-
-
-def serve() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # TVM prints to standard output.
-    for line in sys.stdin:
-        name, split = line.split()
-        print(json.dumps(judge(node_tests()[name], split)), file=answers, flush=True)
 
 
 def run(names: list[str], workers: int, record: Path | None) -> Results:
@@ -73,11 +33,12 @@ def run(names: list[str], workers: int, record: Path | None) -> Results:
     waiting = iter([name for name in names if name not in results])
 
     def work(scratch: str) -> None:
-        worker = Worker(scratch)
+        # Failures write their bug reports under TMPDIR.
+        worker = Worker("benchmarks.conformance", {"TMPDIR": scratch})
         for name in waiting:
-            whole = worker.judge(name, "never")
+            whole = worker.ask(name, "never")
             split = (
-                whole if whole[0] == "right" and whole[1] != PINNED else worker.judge(name, "auto")
+                whole if whole[0] == "right" and whole[1] != PINNED else worker.ask(name, "auto")
             )
             results[name] = {"never": whole, "auto": split}
             if {whole[0], split[0]} != {"right"}:
@@ -100,6 +61,10 @@ def listed() -> dict[str, str]:
 
 def counts(results: Results, split: str) -> Counter:
     return Counter(result[split][0] for result in results.values())
+
+
+def pinned(results: Results, split: str) -> int:
+    return sum(tuple(result[split]) == ("right", PINNED) for result in results.values())
 
 
 def faults(results: Results) -> list[str]:
@@ -151,6 +116,11 @@ def write_table(results: Results) -> None:
         "",
         *summary(results),
         "",
+        "Some right answers needed a [pin](stages.md#pins): a control input was assumed from the "
+        "sample, and is guarded on every run. That is so for "
+        + " and ".join(f'{pinned(results, split):,} with `"{split}"`' for split in SPLITS)
+        + ".",
+        "",
         "Each model is compiled with the test's inputs as the sample. It is *right* if it gives "
         "the expected outputs within the test's tolerances, and agrees with `onnx.reference` or "
         "ONNX Runtime on other data of the same shapes. Control inputs, such as axes and sizes, "
@@ -183,7 +153,7 @@ def main() -> int:
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
-        serve()
+        serve(lambda name, split: judge(node_tests()[name], split))
         return 0
     names = [name for name in node_tests() if re.search(arguments.pattern, name)]
     if not names:
