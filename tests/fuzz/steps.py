@@ -13,7 +13,11 @@ STEPS = []
 
 
 def step(weight):
-    return lambda function: STEPS.extend([function] * weight)
+    def register(function):
+        STEPS.extend([function] * weight)
+        return function
+
+    return register
 
 
 def one_of(g, names):
@@ -304,3 +308,7 @@ def quantise(g):
 def branch(g):
     condition = g.add("Greater", count_of(g, g.pick()), [0])
     g.add_branches(condition, g.pick("fi"), one_of(g, "Neg Abs"), one_of(g, "Identity Relu"))
+
+
+# For graphs that start from an image: layers, and what is fused with them.
+NETWORK_STEPS = [*STEPS, *[convolve, convolve, pool_or_resize, product, binary, unary, curve] * 12]

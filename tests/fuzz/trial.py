@@ -13,7 +13,7 @@ from tests.cpu.kernel_check import targets_that_run_here
 from tests.fuzz import trust
 from tests.fuzz.data import FEEDS, SAMPLE
 from tests.fuzz.graph import Graph, Growing, RejectedError
-from tests.fuzz.steps import DTYPES, STEPS
+from tests.fuzz.steps import DTYPES, NETWORK_STEPS, STEPS
 from tests.routes import ROUTES
 from tvm_prep.cpu.target import Machine
 
@@ -52,7 +52,11 @@ def _grown(random, is_open):
     }
     g = Growing(random, symbols)
     sizes = [1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 16, 19] * 3 + [0, 33, 70] + [*symbols] * 10 * is_open
-    for _ in range(g.choose(1, 1, 2)):
+    is_network = g.chance(0.25)
+    if is_network:
+        space = [g.choose(*[3, 5, 8, 13], *[*symbols] * is_open) for _ in range(g.choose(1, 2, 2))]
+        g.input("float32", [g.choose(1, 2, *["n"] * is_open), g.choose(1, 3, 8, 12, 17), *space])
+    for _ in range(0 if is_network else g.choose(1, 1, 2)):
         dims = [g.choose(*sizes) for _ in range(g.choose(0, 1, 1, 2, 2, 2, 3, 3, 4, 4, 4))]
         if np.prod([11 if dim in symbols else dim for dim in dims]) > 20_000:
             return None
@@ -61,7 +65,7 @@ def _grown(random, is_open):
     for _ in range(200):
         kept = len(g.nodes), len(g.values)
         try:
-            g.choose(*STEPS)(g)
+            g.choose(*NETWORK_STEPS if is_network else STEPS)(g)
         except RejectedError:
             del g.nodes[kept[0] :], g.values[kept[1] :]
         if len(g.nodes) >= wanted:
