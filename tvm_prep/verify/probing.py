@@ -99,13 +99,14 @@ class Probing:
         self, outputs: Sequence[Any], case: Case, tolerance: Tolerance, margin: float = 1
     ) -> str | None:
         values = self._reference.graph.outputs
-        for value, actual, expected, usual in zip(
-            values, outputs, case.expected, self._sample.expected, strict=True
+        noises = self._sample.noise or [None] * len(values)
+        for value, actual, expected, usual, noise in zip(
+            values, outputs, case.expected, self._sample.expected, noises, strict=True
         ):
             if problem := mismatch(actual, expected):
                 return f"output {value.name!r} {problem}"
             # An output that cancels to nearly 0 is still only as exact as its terms.
-            allowed = max(tolerance.allowed(expected), tolerance.allowed(usual)) / margin
+            allowed = max(tolerance.allowed(expected), tolerance.allowed(usual, noise)) / margin
             if (error := largest_error(actual, expected)) > allowed:
                 return (
                     f"output {value.name!r} is off by {error:.3g}, where {allowed:.3g} is allowed"
