@@ -60,6 +60,25 @@ def test_an_empty_selection(dtype, route):
         assert_exact(run(feeds), run_ort(model, feeds))
 
 
+@pytest.mark.parametrize("route", ["cpu_pipeline", "plain_tvm"])
+def test_a_fixed_size_of_zero_beside_an_open_one(route):
+    calls = [
+        "Reshape(x, all)",
+        "Flatten<axis=2>(x)",
+        "i = Cast<to=7>(x) @ = ScatterElements(x, i, x)",
+    ]
+    model = of_each("float[5,0,n] x", calls, {"all": [-1]})
+    feeds = {"x": np.zeros((5, 0, 3), np.float32)}
+    assert_exact(ROUTES[route](model)(feeds), run_ort(model, feeds))
+
+
+@pytest.mark.parametrize("route", ["cpu_pipeline", "plain_tvm"])
+def test_a_selection_among_open_sizes(route):
+    model = model_of("float[a,4,b] x, bool[4] keep", "y = Compress<axis=1>(x, keep)")
+    feeds = {"x": ROWS.reshape(2, 4, 2), "keep": np.array([1, 0, 0, 1], bool)}
+    assert_exact(ROUTES[route](model)(feeds), run_ort(model, feeds))
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_operator_rounds_once(route):
     calls = ["Div(a, c)", "p = Mul(a, b) @ = Sub(p, a)", "q = Mul(a, c) @ = Mul(q, c)"]

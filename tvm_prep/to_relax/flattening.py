@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from tvm_prep.graph.guards import GUARD
 from tvm_prep.graph.names import fresh_name, make_names_unique
 from tvm_prep.graph.nodes import sources, subgraphs
 from tvm_prep.ops.indices import varying_indices
@@ -34,6 +35,7 @@ class FlatGraph:
         self.inputs: dict[Hashable, Shape] = {}
         self.outputs: list[Hashable] = []
         self.holes: set[ir.Node] = set()
+        self.empty: set[ir.Node] = set()  # the holes whose results never have an element
         self._sizes = sizes
         self._graph = ir.Graph(
             [], [], nodes=[], opset_imports=dict(stage.opset_imports), name="main"
@@ -69,7 +71,9 @@ class FlatGraph:
             results = [value for value in node.outputs if value.name]
             if (indices := varying_indices(node)) is not None:
                 self._wanted[indices] = None
-            if is_converted_by_us(node, sizes):
+            if self._is_always_empty(node):
+                self.empty.add(node)
+            if node in self.empty or is_converted_by_us(node, sizes):
                 self.holes.add(node)
                 self._wanted |= dict.fromkeys(sources(node))
                 for branch in subgraphs(node):
@@ -80,6 +84,18 @@ class FlatGraph:
             for value in results:
                 if (shape := sizes.shape(value)) is not None:
                     self._add_input(value, value, shape)
+
+    def _is_always_empty(self, node: ir.Node) -> bool:
+        """TVM divides by a literal size of 0, and its reshape takes one for "as before"."""
+        shapes = [self._sizes.shape(value) or () for value in node.outputs if value.name]
+        if (
+            any(subgraphs(node))
+            or GUARD in node.metadata_props
+            or not all(0 in shape for shape in shapes)
+        ):
+            return False
+        found = {symbol for shape in shapes for dim in shape for symbol in symbols_of(dim)}
+        return all(symbol in self._symbols for symbol in found if symbol.kind == "given")
 
     def _add_copy(self, node: ir.Node, operands: list[Hashable]) -> list[ir.Value]:
         """Returns the outputs that have a size that no input explains."""

@@ -12,7 +12,7 @@ from tvm import relax
 from tvm_prep.cpu.passes.mending import with_empty_axes_mended
 from tvm_prep.cpu.tir_sizes import with_bounds
 from tvm_prep.errors import UnsupportedError
-from tvm_prep.graph.nodes import attribute, describe, operator_name, sources
+from tvm_prep.graph.nodes import attribute, describe, dtype_of, operator_name, sources
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.ops.analysis import analyse
 from tvm_prep.ops.sizes.size import Bounds
@@ -121,11 +121,18 @@ def _emit_node(code: Emitter, node: ir.Node, flat: FlatGraph) -> None:
             code.fill(value, code.tensor(Raw(value)))
         return
     name = operator_name(node)
-    results = _if(code, node, flat) if name == "If" else CONVERSIONS[name](code, node)
+    if node in flat.empty:
+        results = [_nothing(code, value) if value.name else None for value in node.outputs]
+    else:
+        results = _if(code, node, flat) if name == "If" else CONVERSIONS[name](code, node)
     results = results if isinstance(results, list) else [results]
     for value, result in zip(node.outputs, results, strict=True):
         if value.name:
             code.fill(value, code.emit(result))
+
+
+def _nothing(code: Emitter, value: ir.Value) -> RelaxExpr:
+    return relax.op.zeros(relax.ShapeExpr(code.shape(value)), str(dtype_of(value)))
 
 
 def _if(code: Emitter, node: ir.Node, flat: FlatGraph) -> list[RelaxExpr]:
