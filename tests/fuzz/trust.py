@@ -51,7 +51,7 @@ def _is_arbitrary(proto, arrays, result):
         return True
     if kind == "Cast" and result.dtype.kind in "iu":
         limits = np.iinfo(result.dtype)
-        return not ((first >= limits.min) & (first.astype(float) < limits.max)).all()
+        return not ((first.astype(float) >= limits.min) & (first.astype(float) < limits.max)).all()
     if kind in ("Div", "Reciprocal"):
         return not arrays[-1].all()  # The sign of a zero is not kept by every operator.
     if kind in ("ReduceMax", "ReduceMin"):

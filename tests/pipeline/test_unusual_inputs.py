@@ -65,9 +65,10 @@ def test_a_fixed_size_of_zero_beside_an_open_one(route):
     calls = [
         "Reshape(x, all)",
         "Flatten<axis=2>(x)",
+        "ReduceMean(x, last_two)",
         "i = Cast<to=7>(x) @ = ScatterElements(x, i, x)",
     ]
-    model = of_each("float[5,0,n] x", calls, {"all": [-1]})
+    model = of_each("float[5,0,n] x", calls, {"all": [-1], "last_two": [1, 2]})
     feeds = {"x": np.zeros((5, 0, 3), np.float32)}
     assert_exact(ROUTES[route](model)(feeds), run_ort(model, feeds))
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tvm
 
 import tvm_prep
 from tests.runtime.samples import assert_same, normal, parse, session
@@ -61,3 +62,10 @@ def test_a_faulty_gather_keeps_its_check_in_the_generic_schedule(monkeypatch):
     compiled = tvm_prep.compile(MODEL, samples=[FEEDS], strict=False)
     assert "generic schedule" in compiled.report.notes[0]
     assert_checks_indices(compiled, MODEL, FEEDS)
+
+
+def test_the_check_of_many_indices_stays_a_loop_under_plain_tvm():
+    model = parse("g (float[9] d, int64[40, 50] i) => (float[40, 50] y) { y = Gather(d, i) }")
+    module = tvm_prep.from_onnx(model)
+    loops = {name: f for name, f in module.functions_items() if isinstance(f, tvm.tirx.PrimFunc)}
+    assert tvm.tirx.transform.UnrollLoop()(tvm.IRModule(loops)).script().count("assert ") == 1

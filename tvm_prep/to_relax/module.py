@@ -121,6 +121,7 @@ def _emit_node(code: Emitter, node: ir.Node, flat: FlatGraph) -> None:
             code.fill(value, code.tensor(Raw(value)))
         return
     name = operator_name(node)
+    results: RelaxExpr
     if node in flat.empty:
         results = [_nothing(code, value) if value.name else None for value in node.outputs]
     else:

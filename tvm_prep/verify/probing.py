@@ -99,7 +99,7 @@ class Probing:
         self, outputs: Sequence[Any], case: Case, tolerance: Tolerance, margin: float = 1
     ) -> str | None:
         values = self._reference.graph.outputs
-        noises = self._sample.noise or [None] * len(values)
+        noises = self._sample.noise or [0.0] * len(values)
         for value, actual, expected, usual, noise in zip(
             values, outputs, case.expected, self._sample.expected, noises, strict=True
         ):

@@ -25,8 +25,11 @@ def _check(kernel: Kernel, output: View, indices: View, lengths: View, message: 
         for axis, extent in enumerate(indices.shape)
     ]
     filled = tirx.all(True, *(as_expr(extent) > 0 for extent in indices.shape))
+    # They are counted, since TVM would unroll the whole of a loop that stores nothing.
+    outside = kernel.variables(0)
     with kernel.when(filled), kernel.grid(extents) as place:
         index = kernel.let(kernel.load(indices, place).astype("int64"))
         length = kernel.let(kernel.load(lengths, place))
-        kernel.require(tirx.And(index >= -length, index < length), message)
+        outside[0] = outside[0] + tirx.Or(index < -length, index >= length).astype("int64")
+    kernel.require(tirx.EQ(outside[0], as_expr(0)), message)
     kernel.store(output, [0], as_expr(0))

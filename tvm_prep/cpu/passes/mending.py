@@ -67,6 +67,12 @@ def with_empty_axes_mended(mod: tvm.IRModule) -> tvm.IRModule:
             if all(limits(extent)[0] > 0 for extent in extents) or not _has_shape(call):
                 return None
 
+            if product(extents) == 0:  # TVM's mean would divide by it while it compiles.
+                filling = start(dtype_of_tensor(call))
+                return builder.call_te(
+                    lambda shape: te.compute(shape, lambda *_: filling), list(call.ty.shape)
+                )
+
             def chosen(result: Any, count: Expr) -> Any:
                 value = start(dtype_of_tensor(call))
                 return te.compute(
