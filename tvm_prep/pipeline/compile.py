@@ -61,9 +61,9 @@ def compile_with(
                 with timed("bundle"):
                     bundler.add(preparation, codes)
         with timed("bundle"):
-            contents = bundler.contents()
-        contents.manifest.report["seconds"] = step_seconds()
-    return CompiledModel(contents, threads)
+            compiled = CompiledModel(bundler.contents(), threads)
+        compiled.report.seconds = step_seconds()
+    return compiled
 
 
 @contextmanager

@@ -77,8 +77,8 @@ class Report:
     target: str | None = None
     variants: list[VariantSummary] = field(default_factory=list)
     """Each set of input shapes, where there are several. `stages` are then the first one's."""
-    seconds: dict[str, float] = field(default_factory=dict)
-    """The time that each step took."""
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
+    """The time that each step took. It is not stored, so that equal builds give equal files."""
     probes: list[ProbeResult] = field(default_factory=list)
 
     def count(self, rule: str, times: int) -> None:
@@ -91,7 +91,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The record as plain JSON types."""
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if key != "seconds"}
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
@@ -107,7 +107,6 @@ class Report:
             notes=list(record["notes"]),
             target=record["target"],
             probes=[ProbeResult(**probe) for probe in record.get("probes", ())],
-            seconds=dict(record.get("seconds", {})),
             variants=[
                 VariantSummary(each["shapes"], [StageSummary(**stage) for stage in each["stages"]])
                 for each in record.get("variants", ())
