@@ -80,6 +80,12 @@ def test_a_selection_among_open_sizes(route):
     assert_exact(ROUTES[route](model)(feeds), run_ort(model, feeds))
 
 
+def test_tvms_own_loops_on_a_padded_open_axis():
+    model = model_of("float16[a,9,n,3] x", "y = AveragePool<kernel_shape=[2,2], pads=[1,1,1,1]>(x)")
+    feeds = {"x": np.full((2, 9, 4, 3), 3, np.float16)}
+    assert_exact(ROUTES["cpu_pipeline"](model, threads=2)(feeds), run_ort(model, feeds))
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_operator_rounds_once(route):
     calls = ["Div(a, c)", "p = Mul(a, b) @ = Sub(p, a)", "q = Mul(a, c) @ = Mul(q, c)"]

@@ -1,5 +1,6 @@
 """The last resort: thread the loops that TVM itself wrote for an operator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
@@ -8,7 +9,7 @@ from tvm import s_tir, tirx
 from tvm_prep.cpu.emit.codegen import is_generated
 from tvm_prep.cpu.kernels.builder import task_axes
 from tvm_prep.cpu.tir_sizes import size_of
-from tvm_prep.ops.sizes.size import product, typical
+from tvm_prep.ops.sizes.size import Size, product, typical
 from tvm_prep.report.trace import log
 
 _PARALLEL_ITERATIONS = 100_000
@@ -33,10 +34,22 @@ def _threaded(function: Any) -> Any:
             spatial = [*(axis.iter_type == _SPATIAL for axis in axes), False].index(False)
             work = typical(product(extents))
             if spatial and len(axes) == len(loops) and work >= _PARALLEL_ITERATIONS:
-                # Fusing costs a division an iteration, so stop once there are enough tasks.
-                schedule.parallel(schedule.fuse(*loops[: task_axes(extents[:spatial])]))
+                schedule.parallel(schedule.fuse(*loops[_shared_axes(extents[:spatial])]))
     except (s_tir.ScheduleError, ValueError, RuntimeError) as error:
         # TVM refuses where it cannot show that iterations are independent.
         log.debug("One of TVM's own loop nests stays on one thread: %r", error)
         return function
     return schedule.mod["main"].without_attr("global_symbol")
+
+
+def _shared_axes(extents: Sequence[Size]) -> slice:
+    """Fusing costs a division an iteration, so it stops once there are enough tasks.
+
+    It also stops at an inner extent that is a sum or a product: TVM can fail on dividing by one.
+    """
+    end = task_axes(extents)
+    first = next((axis for axis in range(end) if extents[axis] != 1), 0)
+    for axis in range(first + 1, end):
+        if not isinstance(extent := extents[axis], int) and extent.symbol is None:
+            return slice(first, axis)
+    return slice(first, end)
