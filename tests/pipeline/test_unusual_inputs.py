@@ -80,6 +80,15 @@ def test_a_selection_among_open_sizes(route):
     assert_exact(ROUTES[route](model)(feeds), run_ort(model, feeds))
 
 
+@pytest.mark.parametrize("route", ["cpu_pipeline", "plain_tvm"])
+def test_a_product_over_nothing_and_a_resize_to_nothing_with_an_open_batch(route):
+    calls = ["Gemm<transB=1>(x, w, c)", 'Resize<mode="linear">(image, , half)']
+    numbers = {"w": np.zeros((1, 0)), "c": np.ones(1), "half": np.float32([1, 1, 0.5, 0.5])}
+    model = of_each("double[n,0] x, float[n,2,8,1] image", calls, numbers)
+    feeds = {"x": np.zeros((3, 0)), "image": np.ones((3, 2, 8, 1), np.float32)}
+    assert_exact(ROUTES[route](model)(feeds), run_ort(model, feeds))
+
+
 def test_tvms_own_loops_on_a_padded_open_axis():
     model = model_of("float16[a,9,n,3] x", "y = AveragePool<kernel_shape=[2,2], pads=[1,1,1,1]>(x)")
     feeds = {"x": np.full((2, 9, 4, 3), 3, np.float16)}

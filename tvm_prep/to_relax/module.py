@@ -71,6 +71,9 @@ def to_relax(
             module, {name: symbol.bounds for name, symbol in sizes.algebra.named.items()}
         )
         module = with_empty_axes_mended(with_special_values_mended(module))
+        if any(0 in shape for shape in sizes.shapes.values() if shape):
+            # Nothing reads the operands of a sum over nothing, and TVM can fail on empty ones.
+            module = relax.transform.DeadCodeElimination()(module)
     dump("imported.py", module.script)
     return module
 

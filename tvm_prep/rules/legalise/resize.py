@@ -82,6 +82,8 @@ def _as_plain_resize(node: ir.Node, axes: list[Axis], build: Builder) -> ir.Valu
 
 
 def _interpolate(node: ir.Node, x: ir.Value, axis: Axis, rank: int, build: Builder) -> ir.Value:
+    if not axis.size:
+        return build.op("Gather", x, np.zeros(0, np.int64), axis=axis.index)
     if attribute(node, "mode", "nearest") == "nearest":
         return build.op("Gather", x, nearest_indices(node, axis), axis=axis.index)
     total = None
