@@ -89,6 +89,14 @@ def test_a_product_over_nothing_and_a_resize_to_nothing_with_an_open_batch(route
     assert_exact(ROUTES[route](model)(feeds), run_ort(model, feeds))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64", "int32", "int64"])
+def test_an_integer_sum_wraps_around_before_it_is_compared(dtype):
+    numbers = {"three": np.array(3, dtype)}
+    model = model_of(f"{dtype}[19] x", "s = Add(x, three) y = Greater(s, x)", numbers)
+    feeds = {"x": np.iinfo(dtype).max - np.arange(19, dtype=dtype)}
+    assert_exact(ROUTES["bundle"](model)(feeds), run_ort(model, feeds))
+
+
 def test_tvms_own_loops_on_a_padded_open_axis():
     model = model_of("float16[a,9,n,3] x", "y = AveragePool<kernel_shape=[2,2], pads=[1,1,1,1]>(x)")
     feeds = {"x": np.full((2, 9, 4, 3), 3, np.float16)}

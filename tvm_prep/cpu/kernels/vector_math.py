@@ -23,6 +23,7 @@ from tvm_prep.cpu.tir_sizes import Expr
 # Adding this rounds a float32 to a whole number, which it leaves in the low mantissa bits.
 _ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 355 / 512  # short enough that its multiples are exact
+_WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
 # Below this exp gives 0: subnormal results would be very slow.
 _EXP_LOW, _EXP_HIGH = -86.5, 88.8
 
@@ -61,6 +62,11 @@ def minimum(a: Expr, b: Expr) -> Expr:
 
 def rounded(value: Expr) -> Expr:
     """The value, kept from being merged with what follows: LLVM would make a product an FMA."""
+    if element_type(value) in _WIDE_INTEGERS and not isinstance(value, tirx.IntImm):
+        # TVM tells LLVM that these never wrap around. Only floats have a fence.
+        own = str(value.ty.dtype)
+        real = own.removeprefix("u").replace("int", "float")
+        return tirx.reinterpret(own, rounded(tirx.reinterpret(real, value)))
     if element_type(value) not in ("float32", "float64") or isinstance(value, tirx.FloatImm):
         return value
     return tirx.call_llvm_pure_intrin(str(value.ty.dtype), "llvm.arithmetic.fence", value)
