@@ -4,8 +4,8 @@ import tvm
 
 import tvm_prep
 from tvm_prep.cpu.target import resolve_target
-from tvm_prep.runtime.tensors import to_result, to_tensor
-from tvm_prep.runtime.threads import call_on_threads
+from tvm_prep.runtime.format_1.threads import call_on_threads
+from tvm_prep.runtime.tvm_tensors import to_result, to_tensor
 
 
 def bundle(model, target="native", threads=1, **options):

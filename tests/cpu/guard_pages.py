@@ -1,18 +1,16 @@
 """Run kernels on buffers that touch unreadable pages, so that a stray access ends the process."""
 
 import ctypes
-import functools
 import mmap
-from unittest import mock
 
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import relax
 
 import tvm_prep
 from tvm_prep.cpu.target import resolve_target
-from tvm_prep.runtime.tensors import array_view, to_result, to_tensor
+from tvm_prep.runtime.tvm_tensors import array_view, to_result, to_tensor
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _NO_ACCESS, _RUN, _SKIP = 0, 0, 1
@@ -45,19 +43,10 @@ def call_guarded(function, arguments, at_end):
     return [(tensors[place], copy) for place, copy in copies.items()]
 
 
-def compile_unaligned(module, target):
-    """A buffer that ends at a page cannot also start at a multiple of 64 bytes."""
-
-    def declare(original, shape, dtype, name, **options):
-        return original(shape, dtype, name, **options, data_alignment=1 if name == "data" else -1)
-
-    with mock.patch.object(tirx, "decl_buffer", functools.partial(declare, tirx.decl_buffer)):
-        return tvm.compile(module, target, relax_pipeline=tvm_prep.cpu_pipeline(target))
-
-
 def guarded(model, target="native"):
     """A function from feeds to outputs. Every kernel runs against both of its buffers' ends."""
-    executable = compile_unaligned(tvm_prep.from_onnx(model, verify=False), resolve_target(target))
+    module, target = tvm_prep.from_onnx(model, verify=False), resolve_target(target)
+    executable = tvm.compile(module, target, relax_pipeline=tvm_prep.cpu_pipeline(target))
     machine, called = relax.VirtualMachine(executable, tvm.cpu()), []
 
     def hook(function, name, is_before, _result, *arguments):

@@ -29,7 +29,8 @@ def test_wrong_code_fails_verification(monkeypatch):
 
     def with_wrong_weights(*given):
         built = build(*given)
-        return replace(built, weights=[weight * 1.01 for weight in built.weights])
+        weights = [weight * 1.01 for weight in built.entry.weights]
+        return replace(built, entry=replace(built.entry, weights=weights))
 
     monkeypatch.setattr(stage_builder, "build", with_wrong_weights)
     with pytest.raises(VerificationError, match=r"compiled code differs.*output 'y'"):

@@ -53,6 +53,6 @@ def test_ctrl_c_inside_one_of_tvms_passes(monkeypatch):
     def interrupted(_module, _context):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(tvm, "compile", lambda module, *_, **__: interrupted(module))
+    monkeypatch.setattr(tvm.tirx, "build", lambda module, *_, **__: interrupted(module))
     with pytest.raises(KeyboardInterrupt):
         tvm_prep.compile(RELU, shapes={"x": [1, 8]}, strict=False)

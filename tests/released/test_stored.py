@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 import tvm_prep
+from tests.runtime.samples import run_python
 from tests.support import assert_same, noise, run_ort
 from tvm_prep.runtime.cpu_features import architecture
 
@@ -101,3 +102,22 @@ def test_an_options_file(tmp_path):
     subprocess.run([*command, "-o", tmp_path, "--config", HERE / "files/options.yaml"], check=True)
     assert_scaled(tmp_path, 2)
     assert tvm_prep.load(tmp_path).report.rules["relu_to_max"] == 1
+
+
+def test_format_1_leaves_no_pool_behind_a_caller_and_survives_a_fork():
+    script = """
+        import os, signal, threading, time, numpy as np, tvm_prep
+        model = tvm_prep.load(sys.argv[1], threads=2)
+        feeds = {"x": np.ones((2, 3), np.float32)}
+        expected, before = model.run(None, feeds), len(os.listdir("/proc/self/task"))
+        for _ in range(8):
+            (caller := threading.Thread(target=model.run, args=(None, feeds))).start()
+            caller.join()
+        time.sleep(0.5)
+        print(len(os.listdir("/proc/self/task")) - before, flush=True)
+        if os.fork() == 0:
+            signal.alarm(20)
+            sys.exit(42 * np.array_equal(model.run(None, feeds), expected))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(script, HERE / "format_1/dense").split() == ["0", "42"]

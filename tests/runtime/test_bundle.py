@@ -12,6 +12,8 @@ from tests.runtime.samples import assert_is_dense, assert_same, normal, parse, r
 from tvm_prep import BundleError
 from tvm_prep.runtime.manifest import MANIFEST, decode, encode
 
+ALL_BUT_NUMPY = tuple("onnx onnxruntime onnx_ir pydantic rich tvm tvm_ffi ml_dtypes psutil".split())
+
 
 def rewrite(bundle, change):
     """Edit a manifest and give it a valid checksum, as another release would have written it."""
@@ -19,7 +21,7 @@ def rewrite(bundle, change):
     (bundle / MANIFEST).write_bytes(encode(replace(manifest, **change(manifest))))
 
 
-def test_runs_without_onnx_or_the_compiler(tmp_path):
+def test_runs_with_numpy_alone(tmp_path):
     model = parse(
         """g (float[4, 32] x) => (float[4, 3] top, int64[4, 3] where) {
             product = MatMul(x, weight)
@@ -34,9 +36,8 @@ def test_runs_without_onnx_or_the_compiler(tmp_path):
         import os, numpy as np, tvm_prep
         os.chdir(sys.argv[1])
         np.savez("out.npz", *tvm_prep.load("b").run(None, {"x": np.load("x.npy")}))
-        assert "tvm" not in sys.modules
     """
-    run_python(script, tmp_path, without=("onnx", "onnxruntime", "onnx_ir", "pydantic", "rich"))
+    run_python(script, tmp_path, without=ALL_BUT_NUMPY)
     with np.load(tmp_path / "out.npz") as actual:
         assert_same(list(actual.values()), session(model).run(None, {"x": normal(1, 4, 32)}))
 
@@ -66,7 +67,7 @@ def test_tvm_can_be_imported_after_a_load(bundle):
     assert run_python(script, bundle) == "done\n"
 
 
-@pytest.mark.parametrize("pattern", [MANIFEST, "code-*", "weights-*"])
+@pytest.mark.parametrize("pattern", [MANIFEST, "code-*", "objects-*", "weights-*"])
 @pytest.mark.parametrize(
     "damage",
     [
@@ -110,7 +111,7 @@ def test_refuses_a_newer_format_before_reading_anything_else(bundle):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: {"versions": {"tvm": "0.25.0"}}, r"apache-tvm==0\.25\.0"),
+        (lambda m: {"versions": {"tvm": "0.25.0"}, "format_version": 1}, r"apache-tvm==0\.25\.0"),
         (lambda m: {"target": m.target | {"arch": "riscv64"}}, "is for riscv64"),
         (lambda m: {"tensors": []}, "contradicts itself"),
         (

@@ -1,4 +1,4 @@
-"""The numpy stand-ins for TVM's Python operators give what TVM's own give."""
+"""Format 1's numpy stand-ins for TVM's Python operators give what TVM's own give."""
 
 import itertools
 
@@ -9,10 +9,8 @@ import tvm_ffi
 from tvm import relax
 
 from tests.runtime.samples import run_python
-from tvm_prep.cpu.emit.link import find_linker, link
-from tvm_prep.runtime.callbacks import _CALLBACKS
-from tvm_prep.runtime.cpu_features import architecture
-from tvm_prep.runtime.tensors import to_array, to_tensor
+from tvm_prep.runtime.format_1.callbacks import _CALLBACKS
+from tvm_prep.runtime.tvm_tensors import to_array, to_tensor
 
 DATA = np.array([[3, 0, 3], [1, 0, 1], [3, 0, 3]], np.int32)
 CALLS = [
@@ -41,14 +39,16 @@ def test_compiled_code_finds_them_without_the_full_import(tmp_path):
     with builder.function("main", [x]):
         builder.emit_func_output(relax.op.nonzero(x))
     executable = tvm.compile(builder.get(), "llvm")
-    (tmp_path / "code.so").write_bytes(link(executable, find_linker(architecture())))
+    executable.export_library(str(tmp_path / "code.so"))
     script = """
         import numpy as np
         from types import SimpleNamespace
         from tvm_prep.runtime.manifest import StageEntry
-        from tvm_prep.runtime.tvm_stage import TvmStage
+        from tvm_prep.runtime.format_1.stage import TvmStage
 
-        contents = SimpleNamespace(files={"code": np.fromfile(sys.argv[1], np.uint8)})
+        manifest = SimpleNamespace(versions={"tvm": "0.27.0"})
+        files = {"code": np.fromfile(sys.argv[1], np.uint8)}
+        contents = SimpleNamespace(files=files, manifest=manifest)
         values = {"x": np.array([0, 7, 0, 9], np.int32)}
         TvmStage(StageEntry("tvm", "code", ["x"], ["y"], []), contents, 1, None).run(values)
         print(values["y"].tolist(), "tvm" in sys.modules)

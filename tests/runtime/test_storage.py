@@ -94,7 +94,7 @@ def test_replacing_a_bundle_spares_other_files_and_running_models(bundle, tmp_pa
     (bundle / "notes.txt").write_text("mine")
     compiled_dense(1).save(bundle)
     assert (bundle / "notes.txt").read_text() == "mine"
-    assert len(snapshot(bundle)) == 4
+    assert len(snapshot(bundle)) == 5
     assert_is_dense(tvm_prep.load(bundle), seed=1)
     assert_is_dense(running, seed=0)
     running.save(tmp_path / "a" / "b")
@@ -128,4 +128,4 @@ def test_saves_and_loads_at_the_same_time(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(save_and_load, range(24))) <= {0, 1}
     assert [path.name for path in tmp_path.iterdir()] == ["b"]
-    assert len(snapshot(tmp_path / "b")) == 3
+    assert len(snapshot(tmp_path / "b")) == 4

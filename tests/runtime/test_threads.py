@@ -5,9 +5,10 @@ import pytest
 import tvm_prep
 from tests.runtime.samples import assert_same, dense, dense_feeds, run_python, session
 from tvm_prep import ConfigError
+from tvm_prep.runtime import threads as limits
 
 PRELUDE = """
-        import os, warnings, numpy as np, tvm_prep
+        import os, time, warnings, numpy as np, tvm_prep
         warnings.simplefilter("error")
         feeds = dict(np.load(sys.argv[2]))
         expected = feeds.pop("y")
@@ -32,59 +33,90 @@ def test_callers_on_several_threads_share_a_model(bundle, threads):
         list(pool.map(call_often, range(4)))
 
 
-def test_each_model_gets_its_own_number_of_threads(bundle, case):
+def test_each_model_has_its_own_workers_and_takes_them_with_it(bundle, case):
     script = """
-        import ctypes, tvm_ffi
-        from tvm_prep.runtime.libraries import runtime_library
-        from tvm_prep.runtime.threads import call_on_threads
+        def running():
+            return len(os.listdir("/proc/self/task"))
 
-        def tasks_of_a_parallel_loop():
-            tasks = []
-            kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-            body = kind(lambda task, *_: tasks.append(task) or 0)
-            runtime_library().TVMBackendParallelLaunch(body, None, 0)
-            return len(tasks)
-
-        cores, running = os.sched_getaffinity(0), len(os.listdir("/proc/self/task"))
-        check(1)
-        assert len(os.listdir("/proc/self/task")) == running, "one thread needs no workers"
-        for threads in (1, 3, 2, 1, 3):
-            check(threads)
-            print(call_on_threads(threads, tasks_of_a_parallel_loop))
+        cores, before = os.sched_getaffinity(0), running()
+        for threads in (1, 3, 2):
+            model = tvm_prep.load(sys.argv[1], threads=threads)
+            np.testing.assert_allclose(model.run(["y"], feeds)[0], expected, atol=1e-4)
+            print(running() - before)
+            del model
+            time.sleep(0.2)  # The kernel lists a thread for a moment after it has been joined.
+        print(running() - before, "code-" in open("/proc/self/maps").read())
         assert os.sched_getaffinity(0) == cores
 
         os.sched_setaffinity(0, {min(cores)})
         print(tvm_prep.load(sys.argv[1]).threads)
+        os.environ["TVM_NUM_THREADS"] = "5"
+        print(tvm_prep.load(sys.argv[1]).threads)
     """
-    assert run_python(PRELUDE + script, bundle, case).split() == ["1", "3", "2", "1", "3", "1"]
+    printed = run_python(PRELUDE + script, bundle, case).split()
+    assert printed == ["0", "2", "1", "0", "False", "1", "5"]
 
 
-def test_a_pool_that_cannot_grow_gives_one_warning(bundle, case):
+def test_calls_from_new_threads_leave_none_behind_and_idle_workers_sleep(bundle, case):
     script = """
-        from tvm_prep.runtime.threads import call_on_threads
-        call_on_threads(2, int)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                check(len(os.sched_getaffinity(0)) + 2)
-        print(*(warning.message for warning in caught))
+        import threading
+        model, before = tvm_prep.load(sys.argv[1], threads=2), set(os.listdir("/proc/self/task"))
+        for _ in range(50):
+            (caller := threading.Thread(target=model.run, args=(None, feeds))).start()
+            caller.join()
+        time.sleep(0.5)
+        for worker in set(os.listdir("/proc/self/task")) - before:
+            print(open(f"/proc/self/task/{worker}/stat").read().rpartition(")")[2].split()[0])
     """
-    assert run_python(PRELUDE + script, bundle, case).count("cannot grow") == 1
+    assert run_python(PRELUDE + script, bundle, case).split() == ["S"]
 
 
-def test_a_forked_child_does_not_wait_for_its_parents_workers(bundle, case):
+def test_a_forked_child_starts_workers_of_its_own(bundle, case):
     script = """
-        import signal, time
+        import signal
         warnings.simplefilter("ignore", DeprecationWarning)
-        check(2)
-        time.sleep(1)  # The workers stop spinning, and wait on locks that the child inherits.
+        model = tvm_prep.load(sys.argv[1], threads=2)
+        model.run(None, feeds)
         if os.fork() == 0:
             signal.alarm(20)
-            check(2)
-            sys.exit(42)
+            actual = model.run(["y"], feeds)[0]
+            threads = len(os.listdir("/proc/self/task"))
+            np.testing.assert_allclose(actual, expected, atol=1e-4)
+            del model
+            sys.exit(40 + threads)
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert run_python(PRELUDE + script, bundle, case).strip() == "42"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores", "memory"),
+    [
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/memory.max": "4096"}, 1, 4096),
+        ("0::/", {"cpu.max": "250000 100000", "memory.max": "max"}, 3, None),
+        ("0::/a", {"a/cpu.max": "max 100000"}, 8, None),
+        (
+            "3:cpu,cpuacct:/gone\n2:memory:/gone",
+            {
+                "cpu/cpu.cfs_quota_us": "200000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "8192",
+            },
+            2,
+            8192,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8, None),
+    ],
+)
+def test_follows_the_limits_of_a_cgroup(tmp_path, monkeypatch, membership, files, cores, memory):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.delenv("TVM_NUM_THREADS", raising=False)
+    assert (limits.thread_count(None), limits.memory_limit()) == (cores, memory)
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2", True, 10**6])

@@ -24,7 +24,8 @@ def built_elsewhere(tmp_path, monkeypatch):
 
         def with_changed_weights(*given):
             built = real(*given)
-            return replace(built, weights=list(map(change, built.weights)))
+            weights = list(map(change, built.entry.weights))
+            return replace(built, entry=replace(built.entry, weights=weights))
 
         with monkeypatch.context() as patch, pytest.warns(UserWarning, match="tvm-prep verify"):
             for module in (compilation, bundling):

@@ -17,7 +17,7 @@ def toolchain() -> dict[str, str]:
     """The version of each tool. Ours is a digest, since a checkout changes under one number."""
     package = Path(__file__).parent.parent
     source = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.[ch]")]):
         source.update(f"{path.relative_to(package)}\0".encode() + path.read_bytes())
     return {"tvm-prep": source.hexdigest()[:16], **{name: _version(name) for name in _PACKAGES}}
 

@@ -1,75 +1,63 @@
-"""Compile a Relax module so that its weights stay outside the code."""
+"""Compile a Relax module to object files that need no TVM: its kernels and its entry function."""
 
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
-from tvm import relax
+from tvm import tirx
 
 from tvm_prep.cpu.emit.bindings import Emitted
-from tvm_prep.cpu.pipeline import optimize, to_virtual_machine
+from tvm_prep.cpu.emit.codegen import compile_generated, is_generated
+from tvm_prep.cpu.emit.entry import Entry, write_entry
+from tvm_prep.cpu.pipeline import optimize
 from tvm_prep.cpu.target import Machine
-from tvm_prep.report.trace import timed
-from tvm_prep.runtime.tensors import array_view
+from tvm_prep.native.toolchain import Toolchain
+from tvm_prep.report.faults import own_work
+from tvm_prep.report.trace import dump, timed
 
 
 @dataclass(frozen=True)
 class Built:
-    """The executable's `main` takes the model's inputs, then `weights`."""
-
-    executable: Any
-    weights: list[np.ndarray]
+    entry: Entry
+    kernels: list[Any]
+    """TVM's LLVM modules."""
     calls: Emitted
 
+    def objects(self, toolchain: Toolchain) -> list[bytes]:
+        with timed("generate machine code"), tempfile.TemporaryDirectory() as folder:
+            # The entry only calls, so optimising it would gain nothing.
+            objects, path = [toolchain.compile(self.entry.source, "-O0")], Path(folder, "code.o")
+            for module in self.kernels:
+                module.write_to_file(str(path))
+                objects.append(path.read_bytes())
+            return objects
 
-def build(mod: tvm.IRModule, target: tvm.target.Target, machine: Machine | None) -> Built:
-    """With no `machine`, every operator keeps TVM's own loops, which are only threaded."""
+
+def build(
+    mod: tvm.IRModule, target: tvm.target.Target, machine: Machine | None, stage: str, outputs: int
+) -> Built:
+    """With no `machine`, every operator keeps TVM's own loops, which are only threaded.
+
+    `stage` and `outputs` are as in `write_entry`.
+    """
     calls: Emitted = []
     with target:
         mod = optimize(mod, machine, calls)
-    builder, name = relax.BlockBuilder(mod), mod.get_global_var("main")
-    main, constants = _with_constants_as_parameters(mod[name], builder)
-    builder.update_func(name, main)
-    mod = relax.transform.DeadCodeElimination()(builder.get())
+    with timed("emit"), own_work("write the entry function"):
+        entry = write_entry(mod, stage, outputs)
+    dump("entry.c", lambda: entry.source)
+    functions = {
+        symbol: mod[name].with_attr("global_symbol", symbol)
+        for name, symbol in entry.kernels.items()
+    }
+    ours = {symbol: function for symbol, function in functions.items() if is_generated(function)}
+    theirs = {symbol: function for symbol, function in functions.items() if symbol not in ours}
+    kernels = []
     with timed("generate machine code"):
-        executable = tvm.compile(
-            mod, target, relax_pipeline=to_virtual_machine(target, trusted=True)
-        )
-    return Built(executable, [array_view(constant.value) for constant in constants], calls)
-
-
-@relax.expr_functor.mutator
-class _ConstantLifter(relax.PyExprMutator):
-    def __init__(self, callees: dict[Any, tuple[Any, list[Any]]]) -> None:
-        super().__init__()
-        self.parameters: dict[Any, relax.Var] = {}
-        self._callees = callees
-
-    def visit_generic_const_(self, constant: Any) -> Any:
-        # Scalars can be operands that TVM needs to see, such as a fill value.
-        if not isinstance(constant.ty, relax.TensorType) or constant.ty.ndim == 0:
-            return constant
-        name = f"weight_{len(self.parameters)}"
-        return self.parameters.setdefault(constant, relax.Var(name, constant.ty))
-
-    def visit_call_(self, call: Any) -> Any:
-        if call.op not in self._callees:
-            return self.visit_expr_post_order(call)
-        callee, constants = self._callees[call.op]
-        return callee(*map(self.visit_expr, [*call.args, *constants]))
-
-
-def _with_constants_as_parameters(function: Any, builder: Any) -> tuple[Any, list[Any]]:
-    """The function, and the constants that a caller must add: its callees' too."""
-    mod, callees = builder.get(), {}
-    for name in relax.analysis.all_global_vars(function):
-        if isinstance(mod[name], relax.Function):
-            callee, constants = _with_constants_as_parameters(mod[name], builder)
-            callees[name] = builder.add_func(callee, name.name_hint), constants
-    lifter = _ConstantLifter(callees)
-    old = lifter.visit_expr(function)
-    parameters = [*old.params, *lifter.parameters.values()]
-    new = relax.Function(parameters, old.body, old.ret_ty, old.is_pure, old.attrs)
-    # TVM checks the types of the first `num_input` arguments only, which saves time on each call.
-    return new.with_attr("num_input", len(old.params)), list(lifter.parameters)
+        if ours:
+            kernels.append(compile_generated(tvm.IRModule(ours), target, trusted=True))
+        if theirs:
+            kernels.append(tirx.build(tvm.IRModule(theirs), target))
+    return Built(entry, kernels, calls)

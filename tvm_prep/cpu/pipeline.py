@@ -1,4 +1,4 @@
-"""The back end in order: legalise, read, fuse, plan, emit, then lower for the virtual machine."""
+"""The back end in order: legalise, read, fuse, plan, emit, then lower for TVM's runtime."""
 
 import warnings
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from tvm_prep.cpu.emit.bindings import Emitted, emit_plan
-from tvm_prep.cpu.emit.codegen import build_kernels
+from tvm_prep.cpu.emit.codegen import with_kernels_built
 from tvm_prep.cpu.emit.generic import schedule_remaining
 from tvm_prep.cpu.passes.composites import tag_of
 from tvm_prep.cpu.passes.fusion import fuse, groups_text
@@ -45,7 +45,7 @@ def cpu_pipeline(
     @tvm.transform.module_pass(opt_level=0, name="tvm_prep.cpu_pipeline")
     def pipeline(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with resolved:
-            return to_virtual_machine(resolved)(optimize(mod, machine))
+            return _to_virtual_machine(resolved)(optimize(mod, machine))
 
     return pipeline
 
@@ -94,14 +94,14 @@ def optimize(
             builder.update_func(name, lowered)
     with timed("emit"):
         mod = relax.transform.Normalize()(builder.get())
-        # The virtual machine reshapes without a copy.
+        # A reshape needs no copy.
         mod = legalize(kept=["relax.reshape"])(mod)
         mod = schedule_remaining(relax.transform.DeadCodeElimination()(mod))
     dump("kernels.py", mod.script)
     return mod
 
 
-def to_virtual_machine(target: tvm.target.Target, trusted: bool = False) -> tvm.transform.Pass:
+def _to_virtual_machine(target: tvm.target.Target) -> tvm.transform.Pass:
     """The steps that follow `optimize`: plan the memory, and lower to what the VM runs."""
     return tvm.transform.Sequential(
         [
@@ -116,7 +116,7 @@ def to_virtual_machine(target: tvm.target.Target, trusted: bool = False) -> tvm.
             relax.transform.VMShapeLower(),
             relax.transform.AttachGlobalSymbol(),
             tvm.transform.module_pass(
-                lambda mod, _: build_kernels(mod, target, trusted), opt_level=0, name="BuildKernels"
+                lambda mod, _: with_kernels_built(mod, target), opt_level=0, name="BuildKernels"
             ),
         ]
     )

@@ -1,43 +1,61 @@
-"""Silence for libraries that print from both Python and C++."""
+"""Silence for libraries that print or warn. Other threads keep their output and their warnings."""
 
-import gc
-import os
 import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from pathlib import Path
+from contextlib import contextmanager
+from typing import Any, TextIO
 
 from tvm_prep.report.trace import log_held_back
 
-# Descriptors belong to the process: threads that restored them out of order would lose them.
-_ONE_AT_A_TIME = threading.RLock()
+_lock = threading.Lock()
+_quiet_threads: list[int] = []  # once for each block that a thread is inside
+
+
+class _Muted:
+    """Stands in for a stream, and drops what the quiet threads write."""
+
+    stream: TextIO
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() in _quiet_threads else self.stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+class _FromQuietThread:
+    """A warning filter's pattern needs only `match`."""
+
+    def match(self, _message: str) -> bool:
+        return threading.get_ident() in _quiet_threads
+
+
+# They live for good: `print` in another thread may still use one after it was taken out.
+_stand_ins = {"stdout": _Muted(), "stderr": _Muted()}
+_FILTER: Any = ("ignore", _FromQuietThread(), Warning, None, 0)
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Discard warnings, standard output and standard error while the block runs."""
-    with log_held_back(), _ONE_AT_A_TIME, ExitStack() as stack:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
-        sink = stack.enter_context(Path(os.devnull).open("w"))
-        for descriptor in (1, 2):
-            saved = os.dup(descriptor)
-            stack.callback(os.close, saved)
-            stack.callback(os.dup2, saved, descriptor)
-            os.dup2(sink.fileno(), descriptor)
-        stack.enter_context(redirect_stdout(sink))
-        stack.enter_context(redirect_stderr(sink))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+    """Discard this thread's warnings, and what it prints from Python, while the block runs."""
+    filters: Any = warnings.filters
+    with log_held_back():
+        with _lock:
+            _quiet_threads.append(threading.get_ident())
+            filters.insert(0, _FILTER)
+            for name in _stand_ins:
+                if (stream := getattr(sys, name)) is not None and not isinstance(stream, _Muted):
+                    _stand_ins[name].stream = stream
+                    setattr(sys, name, _stand_ins[name])
         try:
             yield
-        except Exception as error:
-            # A half-built TVM function complains when it is freed, so that must happen here.
-            cause: BaseException | None = error
-            while cause is not None:
-                traceback.clear_frames(cause.__traceback__)
-                cause = cause.__context__
-            gc.collect()
-            raise
+        finally:
+            with _lock:
+                _quiet_threads.remove(threading.get_ident())
+                if _FILTER in filters:
+                    filters.remove(_FILTER)
+                for name in () if _quiet_threads else _stand_ins:
+                    if isinstance(stream := getattr(sys, name), _Muted):
+                        setattr(sys, name, stream.stream)

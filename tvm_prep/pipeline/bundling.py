@@ -1,27 +1,29 @@
 """Put a prepared model's interface, stages and weights into the bundle format."""
 
+import importlib.metadata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import tvm_ffi
 
 from tvm_prep.errors import UnsupportedError
 from tvm_prep.graph.evaluation import HostError, HostModel, for_onnxruntime
 from tvm_prep.graph.inputs.interface import TensorSpec
-from tvm_prep.graph.nodes import constant, static_shape
+from tvm_prep.graph.nodes import constant
 from tvm_prep.graph.skeleton import skeleton
 from tvm_prep.graph.writing import is_large
+from tvm_prep.native.library import Linker, archived
 from tvm_prep.ops.table import random_nodes
 from tvm_prep.pipeline.preparation import Preparation
+from tvm_prep.pipeline.stage_builder import Code, value_names
 from tvm_prep.pipeline.variants import merged_report, tensor_shapes
 from tvm_prep.report.record import Report
+from tvm_prep.report.trace import timed
 from tvm_prep.report.version import VERSION
 from tvm_prep.runtime.contents import Contents, TensorPool, checksum, pack_file
 from tvm_prep.runtime.cpu_features import why_not_runnable
-from tvm_prep.runtime.libraries import tvm_version
 from tvm_prep.runtime.manifest import (
     GuardEntry,
     Manifest,
@@ -35,19 +37,12 @@ from tvm_prep.runtime.trial import stored_case
 from tvm_prep.verify.seeding import seeded
 
 
-@dataclass(frozen=True)
-class Code:
-    library: bytes
-    weights: list[np.ndarray]
-    kernels: dict[str, Any]
-    winograd: bool
-
-
 class Bundler:
     """Takes one variant after another. What they have in common is kept once."""
 
-    def __init__(self, original: ir.Model, target: dict[str, Any]) -> None:
-        self._metadata, self._target = _metadata(original), target
+    def __init__(self, original: ir.Model, target: dict[str, Any], linker: Linker) -> None:
+        self._metadata, self._target, self._linker = _metadata(original), target, linker
+        self._objects: list[bytes] = []
         self._files: dict[str, np.ndarray] = {}
         self._tensors = TensorPool()
         self._variants: list[Variant] = []
@@ -62,7 +57,7 @@ class Bundler:
         """`codes` has None for a host stage. On trial there is seeded noise and no fallback."""
         store = self._tensors.add
         stages = [
-            self._tvm_stage(stage.graph, code)
+            self._tvm_stage(code)
             if code
             else self._host_stage(seeded(stage.graph) if on_trial else stage.graph)
             for stage, code in zip(preparation.stages, codes, strict=True)
@@ -87,25 +82,23 @@ class Bundler:
         self._inputs.append(preparation.request.inputs)
         self._outputs.append(preparation.outputs)
 
-    def contents(self) -> Contents:
+    def contents(self, on_trial: bool = False) -> Contents:
+        variants, archive = self._link(with_objects=not on_trial)
         weights_file, data, tensors = self._tensors.pack()
         report = merged_report(self._reports, [variant.shapes for variant in self._variants])
         files = self._files | {weights_file: data}
         manifest = Manifest(
-            versions={
-                "tvm_prep": VERSION,
-                "tvm": tvm_version(),
-                "tvm_ffi": tvm_ffi.__version__,
-            },
+            versions={"tvm_prep": VERSION, "tvm": importlib.metadata.version("apache-tvm")},
             target=self._target,
             metadata=self._metadata,
             inputs=list(map(_value, zip(*self._inputs, strict=True))),
             outputs=list(map(_value, zip(*self._outputs, strict=True))),
             fixed=self._fixed,
-            variants=self._variants,
+            variants=variants,
             tensors=tensors,
             files={name: checksum(content) for name, content in files.items()},
             report=report.to_dict(),
+            objects=archive,
         )
         return Contents(manifest, files)
 
@@ -123,18 +116,35 @@ class Bundler:
             verifier.tolerance.quantised,
         )
 
-    def _tvm_stage(self, model: ir.Model, code: Code) -> StageEntry:
-        name, self._files[name] = pack_file("code", code.library, "so")
-        values = (v for node in model.graph.all_nodes() for v in (*node.inputs, *node.outputs) if v)
-        varies = any(static_shape(value) is None for value in values)
-        return StageEntry(
-            "tvm",
-            name,
-            *_names(model),
-            list(map(self._tensors.add, code.weights)),
-            varies=varies,
-            kernels=code.kernels,
-        )
+    def _tvm_stage(self, code: Code) -> StageEntry:
+        self._objects += code.objects
+        return replace(code.record, weights=list(map(self._tensors.add, code.weights)))
+
+    def _link(self, with_objects: bool) -> tuple[list[Variant], str | None]:
+        """One library for every compiled stage. Returns the variants, and the archive's name."""
+        if not self._objects:
+            return self._variants, None
+        with timed("link"):
+            library, self._files[library] = pack_file(
+                "code", self._linker.library(self._objects), "so"
+            )
+        archive = None
+        if with_objects:
+            content = archived(self._linker.with_runtime(self._objects))
+            archive, self._files[archive] = pack_file("objects", content, "zip")
+
+        def linked(stages: list[StageEntry]) -> list[StageEntry]:
+            return [replace(s, file=library) if s.engine == "tvm" else s for s in stages]
+
+        variants = [
+            replace(
+                variant,
+                stages=linked(variant.stages),
+                trial=variant.trial and replace(variant.trial, stages=linked(variant.trial.stages)),
+            )
+            for variant in self._variants
+        ]
+        return variants, archive
 
     def _host_stage(self, model: ir.Model) -> StageEntry:
         try:
@@ -151,12 +161,7 @@ class Bundler:
             weight = constant(model.graph.initializers[value.name])
             weights.append(self._tensors.add(np.asarray(weight)))
         name, self._files[name] = pack_file("host", proto.SerializeToString(), "onnx")
-        return StageEntry("host", name, *_names(model), weights, library=engine)
-
-
-def _names(model: ir.Model) -> tuple[list[str], list[str]]:
-    graph = model.graph
-    return [str(v.name) for v in graph.inputs], [str(v.name) for v in graph.outputs]
+        return StageEntry("host", name, *value_names(model), weights, library=engine)
 
 
 def _value(in_each_variant: Sequence[TensorSpec]) -> Value:

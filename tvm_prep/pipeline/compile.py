@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from tvm_prep.cpu.emit.link import find_linker, link
 from tvm_prep.cpu.target import describe_target, resolve_target
 from tvm_prep.errors import PrepError, UnsupportedError
 from tvm_prep.graph.evaluation import Feeds, HostError
 from tvm_prep.graph.reading import ModelSource, read_model
+from tvm_prep.native.library import Linker
 from tvm_prep.options import Options, parse_options
-from tvm_prep.pipeline.bundling import Bundler, Code
+from tvm_prep.pipeline.bundling import Bundler
 from tvm_prep.pipeline.preparation import Preparation
 from tvm_prep.pipeline.prepare import run_preparation
 from tvm_prep.pipeline.recovery import Recovery
-from tvm_prep.pipeline.stage_builder import StageBuilder
+from tvm_prep.pipeline.stage_builder import Code, StageBuilder
 from tvm_prep.pipeline.variants import options_by_variant, title
 from tvm_prep.report.progress import Progress
 from tvm_prep.report.trace import step_seconds, timed, tracing
@@ -24,7 +24,6 @@ from tvm_prep.runtime.answers.judge import Difference
 from tvm_prep.runtime.cpu_features import why_not_runnable
 from tvm_prep.runtime.model import CompiledModel
 from tvm_prep.runtime.threads import thread_count
-from tvm_prep.split.stage import Stage
 
 
 def compile(model: ModelSource, *, threads: int | None = None, **options: Any) -> CompiledModel:
@@ -47,17 +46,17 @@ def compile_with(
     """`compile` as one part of a longer job. Each variant is prepared, built and verified."""
     threads, target = thread_count(threads), resolve_target(options.target)
     cpu = describe_target(target)
-    linker = find_linker(cpu["arch"])
+    builder = StageBuilder(target, options.precision)
     with tracing(options.strict, options.dump):
         with timed("read"):
             original = read_model(model)
             variants = options_by_variant(original, options)
-        builder, bundler = StageBuilder(target, options.precision), Bundler(original.model, cpu)
+        bundler = Bundler(original.model, cpu, builder.linker)
         for variant in variants:
             with _named_in_errors(variant) if len(variants) > 1 else nullcontext():
                 preparation = run_preparation(original, variant, progress, require_static=True)
                 preparation.report.target = f"{cpu['cpu']} ({cpu['arch']})"
-                codes = _verified_code(preparation, builder, linker, threads, progress)
+                codes = _verified_code(preparation, builder, threads, progress)
                 with timed("bundle"):
                     bundler.add(preparation, codes)
         with timed("bundle"):
@@ -78,7 +77,6 @@ def _named_in_errors(variant: Options) -> Iterator[None]:
 def _verified_code(
     preparation: Preparation,
     builder: StageBuilder,
-    linker: list[str],
     threads: int,
     progress: Progress,
 ) -> list[Code | None]:
@@ -96,24 +94,19 @@ def _verified_code(
                     continue
                 title = f"Compile stage {number} of {len(preparation.stages)} for {cpu['cpu']}"
                 with progress.step(title):
-                    codes.append(_linked(stage, builder, linker))
+                    codes.append(
+                        builder.build(stage.graph, stage.place == "generic", preparation.bounds())
+                    )
         except UnsupportedError as error:
             recovery.after_failed_build(preparation.stages[len(codes)], error)
             continue
         try:
             if preparation.verifier.active:
-                _verify(preparation, cpu, codes, threads, progress)
+                _verify(preparation, cpu, builder.linker, codes, threads, progress)
         except Difference as difference:
             recovery.after_wrong_answer(difference, any(code.winograd for code in codes if code))
         else:
             return codes
-
-
-def _linked(stage: Stage, builder: StageBuilder, linker: list[str]) -> Code:
-    built, kernels = builder.build(stage.graph, generic=stage.place == "generic")
-    with timed("link"):
-        library = link(built.executable, linker)
-    return Code(library, built.weights, kernels, any(call.winograd for _, call in built.calls))
 
 
 def _allow_for_bfloat16(preparation: Preparation) -> None:
@@ -129,6 +122,7 @@ def _allow_for_bfloat16(preparation: Preparation) -> None:
 def _verify(
     preparation: Preparation,
     cpu: dict[str, Any],
+    linker: Linker,
     codes: list[Code | None],
     threads: int,
     progress: Progress,
@@ -143,9 +137,9 @@ def _verify(
         warnings.warn(f"Verification skipped: {record.reason}.", stacklevel=5)
         return
     with progress.step("Verify the compiled code"), timed("verify the code"):
-        trial = Bundler(preparation.original.model, cpu)
+        trial = Bundler(preparation.original.model, cpu, linker)
         trial.add(preparation, codes, on_trial=True)
-        model = CompiledModel(trial.contents(), threads)
+        model = CompiledModel(trial.contents(on_trial=True), threads)
 
         def run(feeds: Feeds) -> list[Any]:
             try:

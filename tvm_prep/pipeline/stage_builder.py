@@ -1,60 +1,129 @@
 """From one stage's graph to code."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 import tvm
 
-from tvm_prep.cpu.build import Built, build
+from tvm_prep.cpu.build import build
 from tvm_prep.cpu.target import Machine, describe_target
 from tvm_prep.errors import PrepError, UnsupportedError
 from tvm_prep.graph.evaluation import Feeds, HostError
 from tvm_prep.graph.quiet import quiet
+from tvm_prep.native.library import Linker
+from tvm_prep.native.toolchain import find_toolchain
+from tvm_prep.ops.sizes.size import Bounds
 from tvm_prep.report.faults import first_line
 from tvm_prep.runtime.answers.judge import Runner
 from tvm_prep.runtime.cpu_features import why_not_runnable
-from tvm_prep.runtime.tensors import to_result, to_tensor
+from tvm_prep.runtime.manifest import StageEntry
+from tvm_prep.runtime.native import Library, NativeStage
+from tvm_prep.runtime.tvm_tensors import to_result, to_tensor
 from tvm_prep.to_relax.module import to_relax
 
-# For each kernel's name: the ONNX `nodes` that it computes, and the `macs` of one call.
-KernelTable = dict[str, dict[str, Any]]
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Code:
+    """A compiled stage that is not yet linked. Its `record` has no file and no weights yet."""
+
+    record: StageEntry
+    objects: list[bytes]
+    weights: list[np.ndarray]
+    winograd: bool
+
+    def start(self, linker: Linker) -> NativeStage:
+        """The stage in a library of its own, on one thread."""
+        code = np.frombuffer(linker.library(self.objects), np.uint8)
+        return NativeStage(self.record, self.weights, Library(code, None, threads=1))
 
 
 class StageBuilder:
-    def __init__(self, target: tvm.target.Target, precision: str = "float32") -> None:
-        self.target = target
-        self.runs_here = why_not_runnable(describe_target(target)) is None
-        self.allows_winograd = True
+    def __init__(
+        self, target: tvm.target.Target, precision: str = "float32", winograd: bool = True
+    ) -> None:
+        cpu = describe_target(target)
+        self.target, self.linker = target, Linker(find_toolchain(cpu["arch"]))
+        self.runs_here = why_not_runnable(cpu) is None
+        self.allows_winograd = winograd
         self._machine = replace(Machine.of(target), bfloat16=precision == "bfloat16")
+        self._numbers = itertools.count(1)
 
-    def build(self, graph: ir.Model, generic: bool = False) -> tuple[Built, KernelTable]:
+    def build(
+        self, graph: ir.Model, generic: bool = False, bounds: Mapping[str, Bounds] | None = None
+    ) -> Code:
         """`generic` keeps TVM's own loops for every operator."""
         origins: dict[str, str] = {}
-        module = to_relax(graph, origins=origins)
+        module = to_relax(graph, origins=origins, bounds=bounds)
         machine = None if generic else replace(self._machine, winograd=self.allows_winograd)
-        built = _compiled(lambda: build(module, self.target, machine))
-        table: KernelTable = {}
-        for name, call in built.calls:
-            record = table.setdefault(name, {"nodes": [], "macs": call.macs})
-            served = (origins[variable] for variable in call.serves if variable in origins)
-            record["nodes"] = list(dict.fromkeys([*record["nodes"], *served]))
-        return built, table
+        name, count = f"stage{next(self._numbers)}", len(graph.graph.outputs)
+        built = _compiled(lambda: build(module, self.target, machine, name, count))
+        kernels: dict[str, dict[str, Any]] = {
+            kernel: {"number": number, "nodes": [], "macs": 0}
+            for number, kernel in enumerate(built.entry.kernels)
+        }
+        for kernel, call in built.calls:
+            if record := kernels.get(kernel):
+                served = (origins[variable] for variable in call.serves if variable in origins)
+                nodes = list(dict.fromkeys([*record["nodes"], *served]))
+                record.update(nodes=nodes, macs=call.macs)
+        entry, winograd = built.entry, any(call.winograd for _, call in built.calls)
+        stage = StageEntry(
+            "tvm",
+            "",
+            *value_names(graph),
+            [],
+            kernels=kernels,
+            program=entry.program,
+            signature=entry.signature,
+        )
+        return Code(stage, built.objects(self.linker.toolchain), entry.weights, winograd)
 
     def runner(self, graph: ir.Model, generic: bool = False) -> Runner:
-        """The graph compiled in memory, with no linking."""
-        built, _ = self.build(graph, generic)
-        return _runner(graph, built.executable, built.weights)
+        """The graph compiled alone. It is linked on first use, since it may be for another CPU."""
+        code = self.build(graph, generic)
+        started = functools.cache(lambda: code.start(self.linker))
+
+        def run(feeds: Feeds) -> list[Any]:
+            values = dict(feeds)
+            try:
+                started().run(values)
+            except PrepError as error:
+                raise HostError(first_line(error)) from None
+            return [values[name] for name in code.record.outputs]
+
+        return run
 
     def plain_runner(self, graph: ir.Model) -> Runner:
         """The graph under plain `tvm.compile`, with no part of our back end."""
         module = to_relax(graph)
-        return _runner(graph, _compiled(lambda: tvm.compile(module, self.target)), [])
+        executable = _compiled(lambda: tvm.compile(module, self.target))
+
+        def run(feeds: Feeds) -> list[Any]:
+            arrays = [feeds[str(value.name)] for value in graph.graph.inputs]
+            try:
+                main = tvm.relax.VirtualMachine(executable, tvm.cpu())["main"]
+                result = to_result(main(*map(to_tensor, arrays)))
+            except Exception as error:  # The FFI picks the Python type from the C++ message.
+                raise HostError(first_line(error)) from None
+            return result if len(graph.graph.outputs) > 1 else [result]
+
+        return run
 
 
-def _compiled(compile_module: Callable[[], Any]) -> Any:
+def value_names(model: ir.Model) -> tuple[list[str], list[str]]:
+    """Of the inputs, and of the outputs."""
+    graph = model.graph
+    return [str(v.name) for v in graph.inputs], [str(v.name) for v in graph.outputs]
+
+
+def _compiled(compile_module: Callable[[], Result]) -> Result:
     try:
         with quiet():
             return compile_module()
@@ -64,16 +133,3 @@ def _compiled(compile_module: Callable[[], Any]) -> Any:
         raise UnsupportedError(
             f"One of TVM's passes cannot compile the imported model: {first_line(error)[:500]}."
         ) from error
-
-
-def _runner(graph: ir.Model, executable: Any, weights: Sequence[np.ndarray]) -> Runner:
-    def run(feeds: Feeds) -> list[Any]:
-        arrays = [*(feeds[str(value.name)] for value in graph.graph.inputs), *weights]
-        try:
-            main = tvm.relax.VirtualMachine(executable, tvm.cpu())["main"]
-            result = to_result(main(*map(to_tensor, arrays)))
-        except Exception as error:  # The FFI picks the Python type from the C++ message.
-            raise HostError(first_line(error)) from None
-        return result if len(graph.graph.outputs) > 1 else [result]
-
-    return run

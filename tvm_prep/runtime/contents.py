@@ -11,7 +11,7 @@ from tvm_prep.runtime.alignment import ALIGNMENT, aligned_empty
 from tvm_prep.runtime.manifest import Checksum, Manifest, StoredTensor
 
 # Names follow content, so a save never writes over a file that a running model has mapped.
-DATA_FILE = re.compile(r"code-[0-9a-f]{16}\.so|host-[0-9a-f]{16}\.onnx|weights-[0-9a-f]{16}\.bin")
+DATA_FILE = re.compile(r"(code|objects|host|weights)-[0-9a-f]{16}\.(so|zip|onnx|bin)")
 
 
 @dataclass(frozen=True)

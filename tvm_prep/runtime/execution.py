@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,35 +13,60 @@ from tvm_prep.runtime.contents import Contents
 from tvm_prep.runtime.feeds import brief
 from tvm_prep.runtime.host_stage import HostStage
 from tvm_prep.runtime.manifest import GuardEntry, StageEntry, Variant
-from tvm_prep.runtime.tvm_stage import TvmStage
+from tvm_prep.runtime.native import Library, NativeStage
+
+if TYPE_CHECKING:
+    from tvm_prep.runtime.format_1.stage import TvmStage
+
+
+class StageStarter:
+    """Starts the stages of one bundle. The compiled ones share its library, threads and arenas."""
+
+    def __init__(self, contents: Contents, threads: int, folder: Path | None) -> None:
+        self.contents, self.threads, self._folder = contents, threads, folder
+        self._library: Library | None = None
+
+    def start(self, stage: StageEntry) -> "NativeStage | HostStage | TvmStage":
+        contents, folder = self.contents, self._folder
+        if stage.engine == "host":
+            (host := HostStage(stage, contents, self.threads)).start()
+            return host
+        if stage.engine != "tvm":
+            raise BundleError(
+                f"The bundle has a {stage.engine!r} stage, which this release cannot run. "
+                "Upgrade tvm_prep."
+            )
+        if contents.manifest.format_version == 1:
+            return self._on_tvm(stage)
+        if self._library is None:
+            path = folder and folder / stage.file
+            self._library = Library(contents.files[stage.file], path, self.threads)
+        return NativeStage(stage, list(map(contents.tensor, stage.weights)), self._library)
+
+    def _on_tvm(self, stage: StageEntry) -> "TvmStage":
+        try:
+            from tvm_prep.runtime.format_1.stage import TvmStage
+        except ImportError:
+            raise BundleError(
+                "This bundle has format 1, which runs on TVM's runtime. Run `pip install "
+                f"apache-tvm=={self.contents.manifest.versions['tvm']}`, or compile it again."
+            ) from None
+        return TvmStage(stage, self.contents, self.threads, self._folder)
 
 
 class Execution:
-    def __init__(
-        self, variant: Variant, contents: Contents, threads: int, folder: Path | None
-    ) -> None:
-        def started(stage: StageEntry) -> TvmStage | HostStage:
-            if stage.engine == "tvm":
-                return TvmStage(stage, contents, threads, folder)
-            if stage.engine != "host":
-                raise BundleError(
-                    f"The bundle has a {stage.engine!r} stage, which this release cannot run. "
-                    "Upgrade tvm_prep."
-                )
-            (host := HostStage(stage, contents, threads)).start()
-            return host
+    def __init__(self, variant: Variant, stages: StageStarter) -> None:
+        contents = stages.contents
 
         def guards_on(names: Sequence[str]) -> list[tuple[GuardEntry, np.ndarray]]:
             return [(g, contents.tensor(g.pinned)) for g in variant.guards if g.actual in names]
 
         self._first_guards = guards_on([value.name for value in contents.manifest.inputs])
-        self.stages = list(map(started, variant.stages))
+        self.stages = list(map(stages.start, variant.stages))
         self._steps = list(
             zip(self.stages, (guards_on(s.outputs) for s in variant.stages), strict=True)
         )
-        self._fallback = (
-            HostStage(variant.fallback, contents, threads) if variant.fallback else None
-        )
+        self._fallback = variant.fallback and HostStage(variant.fallback, contents, stages.threads)
 
     def time_stages(self, values: dict[str, Any]) -> list[float]:
         _check(self._first_guards, values)
@@ -56,10 +81,12 @@ class Execution:
     def run(self, values: dict[str, Any]) -> None:
         """Add the outputs to `values`, which holds the inputs."""
         try:
-            _check(self._first_guards, values)
+            if self._first_guards:
+                _check(self._first_guards, values)
             for stage, guards in self._steps:
                 stage.run(values)
-                _check(guards, values)
+                if guards:
+                    _check(guards, values)
         # A wrong pin can make its stage fail before the guard is reached.
         except (GuardError, InputError) as error:
             if self._fallback is None:

@@ -8,6 +8,7 @@ import numpy as np
 from tvm_prep.errors import InputError
 from tvm_prep.runtime.contents import Contents
 from tvm_prep.runtime.manifest import Value, Variant
+from tvm_prep.runtime.tensor_types import numpy_type
 
 
 class FeedChecker:
@@ -84,12 +85,6 @@ class FeedChecker:
                 f"{brief(array)}. Leave it out, or compile again with other `values`."
             )
         return array
-
-
-def numpy_type(name: str) -> np.dtype:
-    if name not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401  It teaches numpy bfloat16 and the like, and comes with onnx.
-    return np.dtype(name)
 
 
 def _converted(name: str, given: Any, dtype: np.dtype) -> np.ndarray:

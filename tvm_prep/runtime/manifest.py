@@ -13,7 +13,7 @@ from tvm_prep.errors import BundleError
 from tvm_prep.report.trace import log
 
 FORMAT = "tvm-prep-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 Record = TypeVar("Record")
@@ -55,6 +55,16 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
+class Signature:
+    """The tensors that a compiled stage takes and gives, each as `[dtype, rank]`."""
+
+    inputs: list[list[Any]]
+    outputs: list[list[Any]]
+    lengths: list[int | None]
+    """For each named output, how many of those tensors its sequence has. None for a tensor."""
+
+
+@dataclass(frozen=True)
 class StageEntry:
     """One step of a run. Its code takes the named values, then the numbered tensors."""
 
@@ -64,8 +74,10 @@ class StageEntry:
     outputs: list[str]
     weights: list[int]
     library: str = ""  # of a host stage
-    varies: bool = False  # whether sizes inside a TVM stage differ from call to call
-    kernels: dict[str, Any] = field(default_factory=dict)  # name -> its `nodes` and `macs`
+    varies: bool = False  # in format 1: whether sizes inside a stage differ from call to call
+    kernels: dict[str, Any] = field(default_factory=dict)  # name -> `number`, `nodes` and `macs`
+    program: str = ""  # the symbol of a compiled stage; format 1 has none
+    signature: Signature | None = None
 
 
 @dataclass(frozen=True)
@@ -91,14 +103,27 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Dimension:
+    """An open size. A call outside `least` to `greatest` is refused before anything runs."""
+
+    least: int = 0
+    greatest: int | None = None
+    typical: int = 1
+    rule: list[int] | None = None
+    """What the graph asks of it, to explain a refusal: the arguments of a `range`."""
+
+
+@dataclass(frozen=True)
 class Variant:
     """The stages that serve one set of input shapes. `fallback` is the original model."""
 
-    shapes: dict[str, list[int]]
+    shapes: dict[str, list[int | str]]
     stages: list[StageEntry]
     guards: list[GuardEntry] = field(default_factory=list)
     fallback: StageEntry | None = None
     trial: Trial | None = None
+    dims: dict[str, Dimension] = field(default_factory=dict)
+    """For each name in `shapes`. Axes with one name must be equal."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +144,12 @@ class Manifest:
     tensors: list[StoredTensor]
     files: dict[str, Checksum]
     report: dict[str, Any]
+    objects: str | None = None  # the archive of the library's object files
+    format_version: int = FORMAT_VERSION
 
 
 def encode(manifest: Manifest) -> bytes:
-    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest)}
+    content = {"format": FORMAT, **asdict(manifest)}
     return json.dumps({**content, "crc32": _checksum(content)}, indent=1).encode() + b"\n"
 
 
@@ -178,23 +205,29 @@ def _manifest(content: dict[str, Any]) -> Manifest:
         tensors=[_record(StoredTensor, tensor) for tensor in content["tensors"]],
         files={name: _record(Checksum, entry) for name, entry in content["files"].items()},
         report=content["report"],
+        objects=content.get("objects"),
+        format_version=content["format_version"],
     )
 
 
 def _variant(entry: dict[str, Any]) -> Variant:
     return Variant(
         entry["shapes"],
-        [_record(StageEntry, stage) for stage in entry["stages"]],
+        list(map(_stage, entry["stages"])),
         [_record(GuardEntry, guard) for guard in entry.get("guards", ())],
-        _record(StageEntry, entry["fallback"]) if entry.get("fallback") else None,
+        _stage(entry["fallback"]) if entry.get("fallback") else None,
         _trial(entry["trial"]) if entry.get("trial") else None,
+        {name: _record(Dimension, each) for name, each in entry.get("dims", {}).items()},
     )
+
+
+def _stage(entry: dict[str, Any]) -> StageEntry:
+    signature = entry.get("signature") and _record(Signature, entry["signature"])
+    return _record(StageEntry, entry | {"signature": signature})
 
 
 def _trial(entry: dict[str, Any]) -> Trial:
-    return _record(
-        Trial, entry | {"stages": [_record(StageEntry, stage) for stage in entry["stages"]]}
-    )
+    return _record(Trial, entry | {"stages": list(map(_stage, entry["stages"]))})
 
 
 def _record(kind: type[Record], entry: dict[str, Any]) -> Record:

@@ -11,9 +11,10 @@ from tvm_prep.report.record import Report, Verification
 from tvm_prep.runtime import storage
 from tvm_prep.runtime.contents import Contents
 from tvm_prep.runtime.cpu_features import why_not_runnable
-from tvm_prep.runtime.execution import Execution
+from tvm_prep.runtime.execution import Execution, StageStarter
 from tvm_prep.runtime.feeds import FeedChecker, quoted
 from tvm_prep.runtime.manifest import ModelMetadata, Value
+from tvm_prep.runtime.stage_errors import SizeError
 
 
 class CompiledModel:
@@ -23,13 +24,14 @@ class CompiledModel:
         manifest = contents.manifest
         self.report = Report.from_dict(manifest.report)
         self._contents = contents
-        self._threads, self._folder = threads, folder
+        self._threads = threads
         self._feeds = FeedChecker(contents)
         self._output_names = [value.name for value in manifest.outputs]
         # A model for another CPU can still be inspected and saved.
         self._obstacle = why_not_runnable(manifest.target)
+        self._stages = StageStarter(contents, threads, folder)
         self._variants = [
-            Execution(v, contents, threads, folder) for v in manifest.variants if not self._obstacle
+            Execution(v, self._stages) for v in manifest.variants if not self._obstacle
         ]
 
     @property
@@ -48,7 +50,10 @@ class CompiledModel:
             raise ConfigError("ONNX Runtime's `run_options` have no meaning here. Pass None.")
         names = self._output_names if output_names is None else self._checked(output_names)
         execution, values = self._execution(input_feed)
-        execution.run(values)
+        try:
+            execution.run(values)
+        except SizeError as error:
+            raise InputError(*error.args) from None
         return [values[name] for name in names]
 
     def time_stages(self, input_feed: Mapping[str, Any]) -> list[float]:
@@ -65,7 +70,7 @@ class CompiledModel:
         from tvm_prep.runtime.trial import run_trials  # Kept out of the time that loading takes.
 
         self._require_runnable()
-        self.report.verification = run_trials(self._contents, self._threads, self._folder)
+        self.report.verification = run_trials(self._stages)
         return self.report.verification
 
     def get_inputs(self) -> list[Value]:

@@ -1,59 +1,24 @@
-"""Give each call its own number of threads.
+"""How many threads a call uses, and what this process is allowed to use."""
 
-TVM keeps one pool for each calling thread. The pool is sized at first use from that thread's
-"maximum concurrency" and cannot grow, but it can use fewer workers than it has. With a maximum
-concurrency of 1, TVM runs loops in place and neither makes nor touches a pool.
-"""
-
-import functools
+import math
 import operator
 import os
-import threading
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tvm_prep.errors import ConfigError
-from tvm_prep.runtime.ffi import tvm_ffi
-from tvm_prep.runtime.libraries import runtime_library
-from tvm_prep.runtime.thread_storage import thread_storage
+from tvm_prep.report.trace import ignoring
 
 MAX_THREADS = 1024
-_ALL_CORES = 1  # TVM's affinity mode; it has no effect while threads are not bound
-_TVM_DEFAULT = 0
-
-
-class _Pool(threading.local):
-    size: int | None = None  # known once a request has exceeded it
-    started = False
-    lost = False
-    erase: Callable[[], None] | None = None
-
-
-_pool = _Pool()
-
-
-def _after_fork() -> None:
-    # The child inherits the pool without its workers, and would wait for them for ever.
-    _pool.lost = _pool.started
-    # So would the pool's destructor, when the child exits.
-    if _pool.erase:
-        _pool.erase()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def thread_count(threads: Any) -> int:
-    """Check a `threads` argument. `None` stands for every core that the process may run on."""
+    """Check a `threads` argument. `None` stands for TVM_NUM_THREADS, or else the usable cores."""
     if threads is None:
-        return usable_cores()
+        asked = os.environ.get("TVM_NUM_THREADS", "").strip()
+        return min((asked.isdecimal() and int(asked)) or usable_cores(), MAX_THREADS)
     whole = hasattr(threads, "__index__") and not isinstance(threads, bool)
     if not whole or not 1 <= threads <= MAX_THREADS:
         raise ConfigError(
@@ -63,54 +28,41 @@ def thread_count(threads: Any) -> int:
     return operator.index(threads)
 
 
-def call_on_threads(threads: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call compiled code so that its parallel loops use `threads` threads."""
-    set_concurrency, _, _ = _controls()
-    try:
-        set_concurrency(1 if threads == 1 or _pool.lost else _ready_workers(threads))
-        return function(*arguments)
-    finally:
-        set_concurrency(_TVM_DEFAULT)
+def usable_cores() -> int:
+    """Those that the process may run on, or fewer where its cgroup has a CPU quota."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    for folder in _cgroup_folders("cpu"):
+        quota = _numbers(folder, "cpu.max") or _numbers(
+            folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and min(quota) > 0:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
 
 
-def _ready_workers(threads: int) -> int:
-    set_concurrency, workers_in_use, configure = _controls()
-    if not _pool.started:
-        # Leave room for a later model that asks for more.
-        set_concurrency(max(threads, usable_cores()))
-        _pool.erase = _eraser_of(workers_in_use)
-        _pool.started = True
-    wanted = min(threads, _pool.size or threads)
-    if workers_in_use() != wanted:
-        configure(_ALL_CORES, wanted)
-        if workers_in_use() < wanted:
-            wanted = _pool.size = workers_in_use()
-            warnings.warn(
-                f"Running on {wanted} of {threads} threads: TVM's pool for this thread already "
-                "exists and cannot grow. Call the model from a new thread, or before other code"
-                " starts that pool.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-    return wanted
+def memory_limit() -> int | None:
+    """The bytes that the cgroup of this process may use, if it has a limit."""
+    files = ("memory.max", "memory.limit_in_bytes")
+    limits = (n for folder in _cgroup_folders("memory") for n in _numbers(folder, *files))
+    return min(limits, default=None)
 
 
-def _eraser_of(make_pool: Callable[[], Any]) -> Callable[[], None]:
-    """Make the pool, and return what undoes that in TVM's memory. TVM has no call to drop one."""
-    storage = thread_storage(runtime_library())
-    before = storage.copy()
-    make_pool()
-    (changed,) = (storage != before).nonzero()
-    return functools.partial(storage.put, changed, before[changed])
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Of the process's group and of those around it, in both versions of cgroups."""
+    with ignoring("The process is in no cgroup", OSError, ValueError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(group.lstrip("/"))
+                root = _CGROUPS / controller if controllers else _CGROUPS
+                yield from (root / part for part in (own, *own.parents))
 
 
-@functools.cache
-def _controls() -> tuple[Any, Any, Any]:
-    # threading::SetMaxConcurrency(int). The FFI reaches it only by also making a pool of that size.
-    set_concurrency = runtime_library()["_ZN3tvm7runtime9threading17SetMaxConcurrencyEi"]
-    set_concurrency.restype = None
-    return (
-        set_concurrency,
-        tvm_ffi.get_global_func("runtime.NumThreads"),
-        tvm_ffi.get_global_func("runtime.config_threadpool"),
-    )
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """The whole numbers in those of the files that exist. No limit is written as max or -1."""
+    words = []
+    for path in (folder / name for name in names):
+        if os.access(path, os.R_OK):
+            words += path.read_text().split()
+    return [int(word) for word in words if word.isdecimal()]

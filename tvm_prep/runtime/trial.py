@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from tvm_prep.report.record import Report, Verification
 from tvm_prep.runtime.answers.compare import Tolerance
 from tvm_prep.runtime.answers.judge import Case, Judge
 from tvm_prep.runtime.contents import Contents, TensorPool
-from tvm_prep.runtime.execution import Execution
-from tvm_prep.runtime.feeds import numpy_type
+from tvm_prep.runtime.execution import Execution, StageStarter
+from tvm_prep.runtime.tensor_types import numpy_type
 
 ON_TARGET = "compiled code on its target"
 _ADVICE = "Do not deploy this bundle. Compiling on this machine finds the node and works around it."
@@ -34,9 +33,9 @@ def stored_case(case: Case, chosen: set[int], tensors: TensorPool) -> dict[str, 
     }
 
 
-def run_trials(contents: Contents, threads: int, folder: Path | None) -> Verification:
+def run_trials(stages: StageStarter) -> Verification:
     """The record of the build, with the checks that had to wait for this machine."""
-    manifest = contents.manifest
+    contents, manifest = stages.contents, stages.contents.manifest
     record = Report.from_dict(manifest.report).verification
     if record.status != "passed" and not all(variant.trial for variant in manifest.variants):
         raise BundleError(
@@ -48,7 +47,7 @@ def run_trials(contents: Contents, threads: int, folder: Path | None) -> Verific
         if (trial := variant.trial) is None:
             continue
         seeded = replace(variant, stages=trial.stages, fallback=None)
-        run = partial(_outputs, Execution(seeded, contents, threads, folder), names)
+        run = partial(_outputs, Execution(seeded, stages), names)
         cases = [_loaded_case(case, contents) for case in trial.cases]
         tolerance = Tolerance(trial.rtol, trial.atol, trial.quantised)
         judge = Judge(names, tolerance, cases, set(trial.chosen), record)

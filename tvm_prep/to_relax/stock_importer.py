@@ -14,7 +14,7 @@ from tvm.relax.frontend.onnx import from_onnx
 from tvm_prep.graph.nodes import constant
 from tvm_prep.graph.writing import LARGE_WEIGHT
 from tvm_prep.ops.table import steers
-from tvm_prep.runtime.tensors import to_tensor
+from tvm_prep.runtime.tvm_tensors import to_tensor
 
 _QUANTISED = (ir.DataType.INT8, ir.DataType.UINT8)
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import tvm
 from tvm.relax.frontend.onnx import from_onnx
 
 import tvm_prep
@@ -12,6 +11,7 @@ from tests.cpu.kernel_check import check, expected, kernels, model_of, noise, ta
 from tvm_prep.cpu.build import build
 from tvm_prep.cpu.kernels import winograd
 from tvm_prep.cpu.target import Machine, resolve_target
+from tvm_prep.pipeline.stage_builder import StageBuilder
 
 RANDOM = np.random.default_rng(0)
 
@@ -85,9 +85,9 @@ def integer_product(rows, depth, columns, largest):
 
 
 def run_on(machine, model, feeds):
-    built = build(from_onnx(model), resolve_target("native"), machine)
-    main = tvm.relax.VirtualMachine(built.executable, tvm.cpu())["main"]
-    return main(*map(tvm.runtime.tensor, [*feeds.values(), *built.weights])).numpy()
+    builder = StageBuilder(resolve_target("native"))
+    builder._machine = machine
+    return builder.runner(tvm_prep.prepare(model).stages[0].graph)(feeds)[0]
 
 
 @pytest.mark.parametrize("shape", [(7, 1, 3), (5, 67, 21), (13, 1536, 40)])
@@ -114,7 +114,7 @@ def test_targets_get_their_own_instructions(cpu, precision, instruction):
     target = resolve_target({"mtriple": "x86_64-linux-gnu", "mcpu": cpu})
     model = integer_product(9, 66, 40, 127)[0] if precision == "int8" else convolution("1,5,9,9")
     machine = replace(Machine.of(target), bfloat16=precision == "bfloat16")
-    parts = build(from_onnx(model), target, machine).executable.mod.imports
+    parts = build(from_onnx(model), target, machine, "stage", 1).kernels
     assert instruction in "".join(part.inspect_source("asm") for part in parts)
 
 

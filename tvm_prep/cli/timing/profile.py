@@ -2,22 +2,22 @@
 
 import statistics
 import time
-from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from tvm_prep.cpu.build import build
 from tvm_prep.cpu.emit.calling import call_kernel
 from tvm_prep.cpu.expressions import widen
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.vector_math import real
 from tvm_prep.cpu.layout import dense_view
+from tvm_prep.cpu.pipeline import cpu_pipeline
 from tvm_prep.cpu.target import Machine, resolve_target
+from tvm_prep.runtime.host_stage import HostStage
 from tvm_prep.runtime.model import CompiledModel
-from tvm_prep.runtime.tvm_stage import TvmStage
 
 _RUNS = 9
 
@@ -35,46 +35,29 @@ class KernelTime:
 
 
 def profile(model: CompiledModel, feeds: dict[str, Any]) -> list[KernelTime]:
-    """The slowest first. `model` is left with a hook in it, and should have one thread."""
+    """The slowest first. `model` should have one thread."""
     execution, _ = model._execution(feeds)
-    hooks = [_Hook(stage) for stage in execution.stages if isinstance(stage, TvmStage)]
-    stage_seconds = [model.time_stages(feeds) for _ in range(_RUNS)]
+    model.run(None, feeds)
+    with ExitStack() as stack:
+        totals = {
+            stage: stack.enter_context(stage.profiled())
+            for stage in execution.stages
+            if not isinstance(stage, HostStage)
+        }
+        stage_seconds = [model.time_stages(feeds) for _ in range(_RUNS)]
     peak, rows = peak_macs_per_second(), []
-    for hook in hooks:
-        # The cheapest built-in does next to nothing, so its time is that of the hook.
-        overhead = min(map(statistics.median, hook.seconds.values()), default=0.0)
-        for name, seconds in hook.seconds.items():
-            if name.startswith(("vm.builtin.", "main", "then_branch", "else_branch")):
-                continue
-            calls, each = len(seconds) // _RUNS, max(statistics.median(seconds) - overhead, 1e-8)
-            known = hook.stage.record.kernels.get(name, {})
-            share = known["macs"] / each / peak if known.get("macs") else None
-            rows.append(KernelTime(name, known.get("nodes", []), calls, 1000 * each * calls, share))
-    for stage, seconds_taken in zip(
-        model.report.stages, zip(*stage_seconds, strict=True), strict=False
-    ):
-        if stage.engine == "host":
-            rows.append(
-                KernelTime(
-                    "host stage", [stage.reason], 1, 1000 * statistics.median(seconds_taken), None
-                )
-            )
+    for stage, kernels in totals.items():
+        for name, (seconds, calls) in kernels.items():
+            if calls:
+                known = stage.record.kernels.get(name, {})
+                share = known["macs"] * calls / seconds / peak if known.get("macs") else None
+                nodes, milliseconds = known.get("nodes", []), 1000 * seconds / _RUNS
+                rows.append(KernelTime(name, nodes, int(calls) // _RUNS, milliseconds, share))
+    for summary, taken in zip(model.report.stages, zip(*stage_seconds, strict=True), strict=False):
+        if summary.engine == "host":
+            milliseconds = 1000 * statistics.median(taken)
+            rows.append(KernelTime("host stage", [summary.reason], 1, milliseconds, None))
     return sorted(rows, key=lambda row: -row.milliseconds)
-
-
-class _Hook:
-    def __init__(self, stage: TvmStage) -> None:
-        self.stage = stage
-        self.seconds: dict[str, list[float]] = defaultdict(list)
-        self._started: list[float] = []
-        stage.set_hook(self._around)
-
-    def _around(self, _function: Any, name: str, before: bool, *_: Any) -> None:
-        if before:
-            self._started.append(time.perf_counter())
-        else:
-            ended = time.perf_counter()
-            self.seconds[str(name)].append(ended - self._started.pop())
 
 
 def peak_macs_per_second() -> float:
@@ -92,7 +75,8 @@ def peak_macs_per_second() -> float:
     builder = relax.BlockBuilder()
     with builder.function("main", []):
         builder.emit_func_output(call_kernel(kernel, builder))
-    run = relax.VirtualMachine(build(builder.get(), target, machine).executable, tvm.cpu())["main"]
+    executable = tvm.compile(builder.get(), target, relax_pipeline=cpu_pipeline(target))
+    run = relax.VirtualMachine(executable, tvm.cpu())["main"]
     times = []
     for _ in range(50):
         started = time.perf_counter()

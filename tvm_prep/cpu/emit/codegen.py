@@ -27,23 +27,25 @@ def is_generated(function: Any) -> bool:
     return isinstance(function, tirx.PrimFunc) and _GENERATED in function.attrs
 
 
-def build_kernels(mod: tvm.IRModule, target: tvm.target.Target, trusted: bool) -> tvm.IRModule:
-    """Replace each generated kernel by a reference to its code, which the module then carries.
+def compile_generated(kernels: tvm.IRModule, target: tvm.target.Target, trusted: bool) -> Any:
+    """The LLVM module for generated kernels.
 
     A `trusted` caller passes only dense tensors of the right types. The checks of those would be
     most of the code.
     """
-    kernels = {
-        name: function.with_body(function.body.block.body)
-        for name, function in mod.functions_items()
-        if is_generated(function)
-    }
-    if not kernels:
-        return mod
+    bare = {name: each.with_body(each.body.block.body) for name, each in kernels.functions_items()}
     # Higher levels unroll what is already unrolled: slower to compile, and no faster to run.
     target = tvm.target.Target({"opt-level": 1, **target.export()})
     with own_work("compile its kernels"):
-        code = tirx.build(tvm.IRModule(kernels, attrs=mod.attrs), target, _PIPELINES[trusted])
+        return tirx.build(tvm.IRModule(bare, attrs=kernels.attrs), target, _PIPELINES[trusted])
+
+
+def with_kernels_built(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    """Replace each generated kernel by a reference to its code, which the module then carries."""
+    kernels = {name: function for name, function in mod.functions_items() if is_generated(function)}
+    if not kernels:
+        return mod
+    code = compile_generated(tvm.IRModule(kernels, attrs=mod.attrs), target, trusted=False)
     mod = mod.clone()
     for name, function in kernels.items():
         mod[name] = relax.ExternFunc(function.attrs["global_symbol"])

@@ -203,7 +203,11 @@ class Kernel:
                 as_expr(extent) if isinstance(extent, int) else tirx.Var("n", "int64")
                 for extent in storage.shape
             ]
-            self._buffers[storage] = tirx.decl_buffer(shape, storage.dtype, "data", layout=None)
+            # With no promise of aligned vectors, a caller's array can be read where it is.
+            alignment = tvm.DataType(storage.dtype).itemsize
+            self._buffers[storage] = tirx.decl_buffer(
+                shape, storage.dtype, "data", data_alignment=alignment, layout=None
+            )
         return self._buffers[storage]
 
     def _locate(

@@ -18,7 +18,7 @@ from tvm_prep.cpu.passes.readers import READERS, Declined, Reading, RelaxCall
 from tvm_prep.cpu.tir_sizes import Expr, bounds_in, size_of
 from tvm_prep.ops.sizes.size import Shape
 from tvm_prep.report.trace import log
-from tvm_prep.runtime.tensors import array_view
+from tvm_prep.runtime.tvm_tensors import array_view
 
 _DTYPES = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)

@@ -5,6 +5,7 @@ from tvm import relax, tirx
 
 from tvm_prep.cpu.expressions import is_set
 from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.unique import unique_rows
 from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.tir_sizes import Expr, size_of
 from tvm_prep.graph.nodes import attribute
@@ -39,12 +40,24 @@ def _compress(code: Emitter, node: ir.Node) -> RelaxExpr:
 
 @converts("Unique")
 def _unique(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
-    options = bool(attribute(node, "sorted", 1)), True, True, True, attribute(node, "axis")
-    source = code.operand(node, 0)
-    # Under numpy 2, TVM's callback would give the inverse the shape of the input.
-    source = code.emit(relax.op.flatten(source)) if options[-1] is None else source
-    results = code.emit(relax.op.unique(source, *options))
-    return [code.emit(relax.TupleGetItem(results, index)) for index in range(len(node.outputs))]
+    data, axis = code.operand(node, 0), attribute(node, "axis")
+    if axis is None:
+        data, axis = code.emit(relax.op.flatten(data)), 0
+    axis %= data.ty.ndim
+    others = [other for other in range(data.ty.ndim) if other != axis]
+    first, inverse, counts, total = code.composite(
+        unique_rows,
+        [relax.op.permute_dims(data, [axis, *others])],
+        [*[([data.ty.shape[axis]], "int64")] * 3, ([1], "int64")],
+        ascending=bool(attribute(node, "sorted", 1)),
+    )
+    count = code.exprs(code.sizes.ranked(node.outputs[0]))[axis]
+    code.name_sizes(total, count)
+    first, counts = (
+        code.compute("distinct", [count], lambda index, whole: whole(*index), whole)
+        for whole in (first, counts)
+    )
+    return [relax.op.take(data, first, axis), first, inverse, counts][: len(node.outputs)]
 
 
 def _counting(data: View) -> Kernel:

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 
-from tvm_prep.runtime.ffi import tvm_ffi
-from tvm_prep.runtime.tensors import to_array, to_tensor
+from tvm_prep.runtime.tvm_tensors import to_array, to_tensor
 
 _lock = threading.Lock()
 os.register_at_fork(

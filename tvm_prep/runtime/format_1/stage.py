@@ -1,17 +1,21 @@
 """Run one compiled stage on TVM's virtual machine."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tvm_prep.errors import BundleError, InputError, PrepError
-from tvm_prep.runtime.callbacks import callbacks_registered
+from tvm_prep.errors import BundleError, PrepError
 from tvm_prep.runtime.contents import Contents
-from tvm_prep.runtime.libraries import open_code
+from tvm_prep.runtime.format_1.callbacks import callbacks_registered
+from tvm_prep.runtime.format_1.libraries import check_version, open_code
+from tvm_prep.runtime.format_1.threads import call_on_threads
 from tvm_prep.runtime.manifest import StageEntry
-from tvm_prep.runtime.tensors import to_result, to_tensor
-from tvm_prep.runtime.threads import call_on_threads
+from tvm_prep.runtime.stage_errors import index_error, memory_error, value_error
+from tvm_prep.runtime.tvm_tensors import to_result, to_tensor
 
 _CPU, _FIRST_DEVICE, _PLAIN_ALLOCATOR, _POOLED_ALLOCATOR = 1, 0, 1, 2
 
@@ -22,6 +26,7 @@ class TvmStage:
     def __init__(
         self, stage: StageEntry, contents: Contents, threads: int, folder: Path | None
     ) -> None:
+        check_version(contents.manifest.versions["tvm"], folder or "The bundle")
         self._threads = threads
         self.record = stage
         self._library = open_code(contents.files[stage.file], folder and folder / stage.file)
@@ -31,36 +36,44 @@ class TvmStage:
 
     def run(self, values: dict[str, Any]) -> None:
         """Read the stage's inputs from `values`, and add its outputs."""
-        main = self._main()
         inputs = [to_tensor(values[name]) for name in self.record.inputs]
         try:
-            result = to_result(call_on_threads(self._threads, main, *inputs, *self._weights))
-            outputs = result if len(self.record.outputs) > 1 else [result]
-            values.update(zip(self.record.outputs, outputs, strict=True))
+            result = call_on_threads(self._threads, self._run_here, inputs)
         except IndexError as error:
-            raise InputError(
-                f"An index is out of range: {_cause(error)}. "
-                "Check the inputs that hold indices, such as token ids."
-            ) from None
+            raise index_error(_cause(error)) from None
         except ValueError as error:
-            raise InputError(
-                f"{_cause(error)}. Check that the original model accepts this input."
-            ) from None
+            raise value_error(_cause(error)) from None
         except Exception as error:  # The FFI picks the Python type from the C++ message.
             if isinstance(error, MemoryError) or "bad_alloc" in str(error):
-                raise InputError(
-                    "This input asks for a tensor that does not fit in memory. "
-                    "Check the inputs that hold sizes."
-                ) from None
+                raise memory_error() from None
             raise PrepError(
                 f"The compiled code failed: {_cause(error)}. "
                 "Check that the original model accepts this input."
             ) from error
+        outputs = result if len(self.record.outputs) > 1 else [result]
+        values.update(zip(self.record.outputs, outputs, strict=True))
 
-    def set_hook(self, hook: Callable[..., None]) -> None:
-        """Have this thread's VM call `hook(function, name, before, ...)` around each kernel."""
+    @contextmanager
+    def profiled(self) -> Iterator[dict[str, list[float]]]:
+        """As for a native stage. It sees only runs on one thread, and the hook stays for good."""
+        totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        started: list[float] = []
+
+        def around(_function: Any, name: str, before: bool, *_: Any) -> None:
+            if before:
+                started.append(time.perf_counter())
+                return
+            seconds = time.perf_counter() - started.pop()
+            if not name.startswith(("vm.builtin.", "main", "then_branch", "else_branch")):
+                totals[str(name)][0] += seconds
+                totals[str(name)][1] += 1
+
         self._main()
-        self._local.vm["set_instrument"](hook)
+        self._local.vm["set_instrument"](around)
+        yield totals
+
+    def _run_here(self, inputs: list[Any]) -> Any:
+        return to_result(self._main()(*inputs, *self._weights))
 
     def _main(self) -> Callable[..., Any]:
         if not hasattr(self._local, "main"):

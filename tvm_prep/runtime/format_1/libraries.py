@@ -6,21 +6,21 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 
 from tvm_prep.errors import BundleError
-from tvm_prep.runtime.ffi import tvm_ffi
+from tvm_prep.runtime.shared_objects import NOEXEC, as_file
 
 # A library is never unloaded, so each distinct one is opened once.
 _opened: dict[bytes, Any] = {}
 
 
 @functools.cache
-def tvm_version() -> str:
+def _tvm_version() -> str:
     try:
         return importlib.metadata.version("apache-tvm")
     except importlib.metadata.PackageNotFoundError:
@@ -51,27 +51,25 @@ def runtime_library() -> ctypes.CDLL:
     return library
 
 
+def check_version(built: str, bundle: object) -> None:
+    # TVM's bytecode and built-in functions change between minor releases.
+    if built.split(".")[:2] != (installed := _tvm_version()).split(".")[:2]:
+        raise BundleError(
+            f"{bundle} was built with TVM {built}, and TVM {installed} is installed. "
+            f"Install apache-tvm=={built}, or compile the model again."
+        )
+
+
 def open_code(code: np.ndarray, path: Path | None) -> Any:
     """Load the shared library whose bytes are `code`, from `path` if it is on disk there."""
     runtime_library()
     digest = hashlib.sha256(code.data).digest()
     if digest not in _opened:
-        if path is not None:
-            _opened[digest] = _load(path, "Compile the model again, or move the bundle")
-        else:
-            with tempfile.TemporaryDirectory(prefix="tvm-prep-") as folder:
-                # The dynamic loader knows a library by its path, so the name follows the content.
-                path = Path(folder, f"{digest.hex()}.so")
-                path.write_bytes(code.data)
-                _opened[digest] = _load(path, "Point TMPDIR")
+        with as_file(code, path) as (file, remedy):
+            try:
+                _opened[digest] = tvm_ffi.load_module(file)
+            except Exception as error:  # The FFI picks the Python type from the C++ message.
+                raise BundleError(
+                    f"Cannot load the compiled code: {error}. {remedy} {NOEXEC}."
+                ) from None
     return _opened[digest]
-
-
-def _load(path: Path, remedy: str) -> Any:
-    try:
-        return tvm_ffi.load_module(path.absolute())
-    except Exception as error:  # The FFI picks the Python type from the C++ message.
-        raise BundleError(
-            f"Cannot load the compiled code: {error}. "
-            f"{remedy} to a file system that is not mounted noexec."
-        ) from None

@@ -1,12 +1,15 @@
-"""Pass numpy arrays to compiled code and back."""
+"""Numpy arrays as TVM's tensors, and back: for the compiler, and for bundle format 1."""
 
 import math
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 
 from tvm_prep.runtime.alignment import ALIGNMENT, aligned_empty
-from tvm_prep.runtime.ffi import tvm_ffi
+
+# Ctrl-C in a Python callback would otherwise come out of TVM as an empty RuntimeError.
+tvm_ffi.register_error(KeyboardInterrupt)
 
 
 def to_tensor(array: np.ndarray) -> Any:

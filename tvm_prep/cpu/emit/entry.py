@@ -1,0 +1,194 @@
+"""Turn a Relax `main` that only calls kernels into an entry function in C.
+
+It does the work of TVM's virtual machine: sizes, checks, branches, memory and the calls. Other
+Relax functions are inlined.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from tvm_prep.cpu.emit.c_expressions import c_integer
+from tvm_prep.cpu.emit.codegen import is_generated
+from tvm_prep.cpu.emit.entry_text import EntryText, Slot
+from tvm_prep.runtime.manifest import Signature
+from tvm_prep.runtime.tvm_tensors import array_view
+
+
+@dataclass(frozen=True)
+class _Extents:
+    """A Relax shape, as C expressions."""
+
+    values: list[str]
+
+
+# A string is the C expression of an integer, and a list is a tuple.
+_Value: TypeAlias = "Slot | _Extents | str | list[_Value]"
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: str
+    program: str
+    """The symbol that the source defines."""
+    signature: Signature
+    weights: list[np.ndarray]
+    kernels: dict[str, str]
+    """The name to build each function under that it calls, in the order of their numbers."""
+
+
+def write_entry(mod: tvm.IRModule, stage: str, outputs: int) -> Entry:
+    """`stage` is an identifier that no other entry of the same library has.
+
+    The number of `outputs` tells a lone sequence from several tensors.
+    """
+    writer, main = _Writer(mod, stage), mod["main"]
+    inputs = [writer.text.input(_dtype(each.ty), each.ty.ndim) for each in main.params]
+    result = writer.inline(main, list(inputs))
+    program, symbols = f"tvm_prep_{stage}", list(map(_symbol, writer.kernels.values()))
+    source = writer.text.finish(list(_slots_in(result)), program, symbols)
+    results = result if isinstance(result, list) and outputs > 1 else [result]
+    signature = Signature(
+        [[slot.dtype, slot.rank] for slot in inputs],
+        [[slot.dtype, slot.rank] for slot in _slots_in(result)],
+        [len(each) if isinstance(each, list) else None for each in results],
+    )
+    weights = [array_view(constant.value) for constant in writer.weights]
+    return Entry(source, program, signature, weights, writer.kernels)
+
+
+@dataclass
+class _Writer:
+    mod: tvm.IRModule
+    stage: str
+    text: EntryText = field(default_factory=EntryText)
+    weights: dict[Any, int] = field(default_factory=dict)
+    kernels: dict[str, str] = field(default_factory=dict)
+    values: dict[Any, _Value] = field(default_factory=dict)
+
+    def inline(self, function: Any, arguments: list[_Value]) -> _Value:
+        outer, self.values = self.values, dict(zip(function.params, arguments, strict=True))
+        self._match([(each.ty, self.values[each]) for each in function.params])
+        result = self._evaluate(function.body)
+        self.values = outer
+        return result
+
+    def _evaluate(self, expr: Any) -> Any:
+        if isinstance(expr, relax.SeqExpr):
+            for binding in (binding for block in expr.blocks for binding in block.bindings):
+                value = self.values[binding.var] = self._evaluate(binding.value)
+                if isinstance(binding, relax.MatchCast):
+                    self._match([(binding.ty, value)])
+            return self._evaluate(expr.body)
+        if isinstance(expr.ty, tvm.ir.PrimType):
+            return c_integer(expr, lambda variable: str(self.values[variable]))
+        if isinstance(expr, relax.Var):
+            return self.values[expr]
+        if isinstance(expr, tvm.ir.GenericConst):
+            number = self.weights.setdefault(expr, len(self.weights))
+            return self.text.weight(number, array_view(expr.value))
+        if isinstance(expr, relax.Tuple):
+            return list(map(self._evaluate, expr.fields))
+        if isinstance(expr, relax.TupleGetItem):
+            return self._evaluate(expr.tuple_value)[expr.index]
+        if isinstance(expr, relax.ShapeExpr):
+            return _Extents(list(map(self._evaluate, expr.values)))
+        if isinstance(expr, relax.If):
+            return self._choose(expr)
+        return self._call(expr)
+
+    def _call(self, call: Any) -> _Value:
+        if isinstance(call.op, tvm.ir.GlobalVar):
+            return self.inline(self.mod[call.op], list(map(self._evaluate, call.args)))
+        name = call.op.name.removeprefix("relax.")
+        if name == "call_tir":
+            return self._launch(call)
+        source, *others = map(self._evaluate, call.args)
+        if name == "reshape":
+            return self.text.view(source, others[0].values)
+        if name == "shape_of":
+            return _Extents([self.text.extent(source, axis) for axis in range(source.rank)])
+        if name == "tensor_to_shape":
+            return _Extents([self.text.element(source, place) for place in range(call.ty.ndim)])
+        if name == "shape_to_tensor":
+            return self.text.vector(source.values)
+        raise TypeError(f"the operator {name} has no kernel")
+
+    def _launch(self, call: Any) -> _Value:
+        callee, arguments = call.args[0], self._evaluate(call.args[1])
+        is_tuple = isinstance(call.ty, relax.TupleType)
+        outputs: list[Any] = [
+            self.text.new(_dtype(kind), self._evaluate(kind.shape).values)
+            for kind in (call.ty.fields if is_tuple else [call.ty])
+        ]
+        if not is_generated(self.mod[callee]):
+            for root in (root for slot in _slots_in(arguments) for root in slot.roots()):
+                root.aligned = True
+        name = self.kernels.setdefault(callee.name_hint, f"{self.stage}_{callee.name_hint}")
+        number = list(self.kernels).index(callee.name_hint)
+        self.text.launch(number, _symbol(name), [*arguments, *outputs])
+        return outputs if is_tuple else outputs[0]
+
+    def _choose(self, choice: Any) -> _Value:
+        condition = self.text.element(self._evaluate(choice.cond), 0)
+        result: Any = None
+        blocks = []
+        for branch in (choice.true_branch, choice.false_branch):
+            outer = dict(self.values)
+            with self.text.branch() as block:
+                found = self._evaluate(branch)
+                result = self._alike(found) if result is None else result
+                for slot, source in zip(_slots_in(result), _slots_in(found), strict=True):
+                    self.text.assign(slot, source)
+            blocks.append(block)
+            self.values = outer
+        self.text.choose(condition, blocks[0], blocks[1], list(_slots_in(result)))
+        return result
+
+    def _alike(self, value: Any) -> _Value:
+        if isinstance(value, list):
+            return list(map(self._alike, value))
+        return self.text.slot(value.dtype, value.rank)
+
+    def _match(self, pairs: list[tuple[Any, _Value]]) -> None:
+        """Give the new variables in types their values, and check every other size."""
+        sizes = [each for kind, value in pairs for each in self._sizes(kind, value)]
+        checked = []
+        for declared, actual in sizes:
+            if isinstance(declared, tirx.Var) and declared not in self.values:
+                self.values[declared] = self.text.size(actual)
+            else:
+                checked.append((declared, actual))
+        for declared, actual in checked:
+            if (expected := self._evaluate(declared)) != actual:
+                self.text.require_equal(actual, expected)
+
+    def _sizes(self, kind: Any, value: Any) -> Iterator[tuple[Any, str]]:
+        if isinstance(kind, relax.TupleType):
+            for part, item in zip(kind.fields, value, strict=True):
+                yield from self._sizes(part, item)
+        elif isinstance(kind, relax.ShapeType) and kind.values is not None:
+            yield from zip(kind.values, value.values, strict=True)
+        elif isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr):
+            for axis, extent in enumerate(kind.shape.values):
+                yield extent, self.text.extent(value, axis)
+
+
+def _slots_in(value: _Value) -> Iterator[Slot]:
+    if isinstance(value, Slot):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _slots_in(item)
+
+
+def _dtype(kind: Any) -> str:
+    return str(kind.dtype.dtype)
+
+
+def _symbol(name: str) -> str:
+    return f"__tvm_ffi_{name}"

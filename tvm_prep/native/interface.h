@@ -1,0 +1,34 @@
+/* What a bundle's library exports. Stored bundles rely on it, so it is part of their format. */
+#pragma once
+#include <stdint.h>
+
+enum tvm_prep_outcome {
+  TVM_PREP_DONE = 0,
+  TVM_PREP_BAD_VALUE = 1, /* a size or a value that the model does not take */
+  TVM_PREP_BAD_INDEX = 2,
+  TVM_PREP_NO_MEMORY = 3,
+  TVM_PREP_FAULT = 4,
+};
+
+/* The threads and the arenas of one model. */
+typedef struct tvm_prep_runtime tvm_prep_runtime;
+/* One compiled stage. The manifest has the name of its symbol. */
+typedef struct tvm_prep_program tvm_prep_program;
+
+typedef struct {
+  tvm_prep_runtime *runtime;
+  const tvm_prep_program *program;
+  void *const *weights; /* each at a multiple of 64 bytes */
+  double *profile;      /* NULL, or for each kernel its seconds and its calls, which are added to */
+} tvm_prep_stage;
+
+/* NULL if there is no memory. */
+tvm_prep_runtime *tvm_prep_start(int threads);
+void tvm_prep_stop(tvm_prep_runtime *runtime);
+
+/* Run a stage. Each dense tensor in `inputs` and `outputs` is its address and then its extents.
+   On success the caller owns the outputs, and gives them to free(). */
+int tvm_prep_call(const tvm_prep_stage *stage, const int64_t *inputs, int64_t *outputs);
+
+/* Why this thread's last call failed. */
+const char *tvm_prep_message(void);

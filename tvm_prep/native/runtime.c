@@ -1,0 +1,374 @@
+/* The runtime that is linked into every bundle: calls, their tensors, and their errors. */
+#define _GNU_SOURCE
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "arena.h"
+#include "entry.h"
+#include "pool.h"
+
+/* glibc 2.34 gave these a new version. With the first one, a bundle also loads on older systems. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
+__asm__(".symver pthread_create, pthread_create@GLIBC_2.2.5");
+__asm__(".symver pthread_join, pthread_join@GLIBC_2.2.5");
+#endif
+
+#define MESSAGE_BYTES 1024
+#define MOST_BYTES ((size_t)1 << 47)
+
+/* DLPack's DLTensor, and the argument of a TVM kernel. */
+typedef struct {
+  void *data;
+  int32_t device_type, device_id, rank;
+  uint8_t code, bits;
+  uint16_t lanes;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+} tensor;
+enum { ON_CPU = 1, IS_INTEGER = 1, IS_TENSOR = 7 };
+typedef struct {
+  int32_t kind, unused;
+  int64_t value;
+} argument;
+
+typedef struct slot {
+  tensor view;
+  struct slot *owner; /* of its memory; NULL for an input, a weight or a dead slot */
+  /* These are for an owner. */
+  int users;
+  void *on_heap; /* if not, it is `in_arena` */
+  block in_arena;
+  bool claimed; /* for an output */
+} slot;
+
+/* What a call works in. It is kept for the next, and each concurrent caller has its own. */
+struct call {
+  call *next_spare;
+  arena arena;
+  slot *slots;
+  int64_t *extents;
+  int slot_count, rank;
+  const tvm_prep_stage *stage;
+  pool *pool;
+  const int64_t *inputs;
+  int64_t *outputs;
+  atomic_int outcome;
+  char message[MESSAGE_BYTES];
+};
+
+/* A forked child inherits no workers, and perhaps a held lock, so it makes all of this anew. */
+typedef struct {
+  pool pool;
+  unsigned forks;
+  pthread_mutex_t lock;
+  call *spare;
+} process_state;
+
+struct tvm_prep_runtime {
+  int threads;
+  _Atomic(process_state *) state;
+};
+
+static unsigned forks;
+static _Thread_local call *running; /* Kernels are not told whom they serve. */
+static _Thread_local char last_message[MESSAGE_BYTES];
+
+static void count_fork(void) { forks++; }
+__attribute__((constructor)) static void watch_forks(void) {
+  pthread_atfork(NULL, NULL, count_fork);
+}
+
+/* Only the first failure counts, since several workers may fail at once. */
+static int fail(call *c, int outcome, const char *message) {
+  int none = TVM_PREP_DONE;
+  if (atomic_compare_exchange_strong(&c->outcome, &none, outcome))
+    snprintf(c->message, MESSAGE_BYTES, "%s", message);
+  return 1;
+}
+
+static int no_memory(call *c) {
+  return fail(c, TVM_PREP_NO_MEMORY, "This input asks for a tensor that does not fit in memory");
+}
+
+int tp_refuse(call *c, const char *message) { return fail(c, TVM_PREP_BAD_VALUE, message); }
+
+/* Tensors */
+
+static slot *describe(call *c, int number, int type, int rank) {
+  slot *s = &c->slots[number];
+  int64_t *shape = c->extents + (size_t)number * c->rank;
+  s->view = (tensor){NULL, ON_CPU, 0, rank, type & 255, type >> 8, 1, shape, NULL, 0};
+  s->owner = NULL;
+  return s;
+}
+
+#define READ_EXTENTS(s, last)                                                              \
+  do {                                                                                     \
+    va_list list;                                                                          \
+    va_start(list, last);                                                                  \
+    for (int i = 0; i < (s)->view.rank; i++) (s)->view.shape[i] = va_arg(list, int64_t);   \
+    va_end(list);                                                                          \
+  } while (0)
+
+static int measure(call *c, const tensor *t, size_t *bytes) {
+  bool too_large = false, empty = false;
+  *bytes = t->bits / 8;
+  for (int i = 0; i < t->rank; i++) {
+    if (t->shape[i] < 0) return tp_refuse(c, "A size that the model computes is negative");
+    too_large |= __builtin_mul_overflow(*bytes, (size_t)t->shape[i], bytes);
+    empty |= !t->shape[i];
+  }
+  return !empty && (too_large || *bytes > MOST_BYTES) ? no_memory(c) : 0;
+}
+
+static void *heap_memory(size_t bytes) {
+  return bytes > MOST_BYTES ? NULL : aligned_alloc(ALIGNMENT, round_up(bytes + 1, ALIGNMENT));
+}
+
+static int allocate(call *c, slot *s, bool leaves) {
+  size_t bytes;
+  TRY(measure(c, &s->view, &bytes));
+  char *base = c->arena.base;
+  s->on_heap = leaves ? heap_memory(bytes) : NULL;
+  if (leaves ? !s->on_heap : !place_block(&c->arena, &s->in_arena, round_up(bytes + 1, ALIGNMENT)))
+    return no_memory(c);
+  s->view.data = leaves ? s->on_heap : c->arena.base + s->in_arena.offset;
+  s->owner = s, s->users = 1, s->claimed = false;
+  if (c->arena.base != base)
+    for (slot *t = c->slots; t < c->slots + c->slot_count; t++)
+      if (t->owner && !t->owner->on_heap) t->view.data = c->arena.base + t->owner->in_arena.offset;
+  return 0;
+}
+
+int tp_input(call *c, int number, int type, int rank, int alignment) {
+  slot *s = describe(c, number, type, rank);
+  void *given = s->view.data = (void *)(intptr_t)*c->inputs++;
+  for (int i = 0; i < rank; i++) s->view.shape[i] = *c->inputs++;
+  size_t bytes;
+  TRY(measure(c, &s->view, &bytes));
+  if (given && (uintptr_t)given % alignment == 0) return 0;
+  TRY(allocate(c, s, false));
+  if (bytes) memcpy(s->view.data, given, bytes);
+  return 0;
+}
+
+void tp_weight(call *c, int number, int weight, int type, int rank, ...) {
+  slot *s = describe(c, number, type, rank);
+  READ_EXTENTS(s, rank);
+  s->view.data = c->stage->weights[weight];
+}
+
+int tp_new(call *c, int number, int leaves, int type, int rank, ...) {
+  slot *s = describe(c, number, type, rank);
+  READ_EXTENTS(s, rank);
+  return allocate(c, s, leaves);
+}
+
+int tp_view(call *c, int number, int source_number, int rank, ...) {
+  slot *source = &c->slots[source_number];
+  const tensor *from = &source->view;
+  slot *s = describe(c, number, TYPE(from->code, from->bits), rank < 0 ? from->rank : rank);
+  if (rank < 0) {
+    memcpy(s->view.shape, from->shape, from->rank * sizeof(int64_t));
+  } else {
+    READ_EXTENTS(s, rank);
+    size_t before, after;
+    TRY(measure(c, from, &before) || measure(c, &s->view, &after));
+    if (before != after) return tp_refuse(c, "The elements of a tensor do not fill its new shape");
+  }
+  s->view.data = from->data;
+  if ((s->owner = source->owner)) s->owner->users++;
+  return 0;
+}
+
+void tp_drop(call *c, int number) {
+  slot *owner = c->slots[number].owner;
+  c->slots[number].owner = NULL;
+  if (!owner || --owner->users) return;
+  if (owner->on_heap)
+    free(owner->on_heap);
+  else
+    remove_block(&c->arena, &owner->in_arena);
+}
+
+int tp_own(call *c, int number, int source_number) {
+  slot *source = &c->slots[source_number], *owner = source->owner;
+  TRY(tp_view(c, number, source_number, -1));
+  slot *s = &c->slots[number];
+  if (!owner || !owner->on_heap || owner->claimed) {
+    size_t bytes;
+    tp_drop(c, number);
+    TRY(measure(c, &s->view, &bytes) || allocate(c, s, true));
+    memcpy(s->view.data, source->view.data, bytes);
+  }
+  s->owner->claimed = true;
+  return 0;
+}
+
+void tp_output(call *c, int number) {
+  slot *s = &c->slots[number];
+  *c->outputs++ = (intptr_t)s->view.data;
+  for (int i = 0; i < s->view.rank; i++) *c->outputs++ = s->view.shape[i];
+  s->owner = NULL; /* The caller is now the user that keeps the memory. */
+}
+
+int64_t tp_extent(call *c, int number, int axis) { return c->slots[number].view.shape[axis]; }
+void *tp_data(call *c, int number) { return c->slots[number].view.data; }
+
+/* Kernels, and what they import */
+
+int tp_launch(call *c, int number, kernel *function, const char *kinds, ...) {
+  int count = (int)strlen(kinds);
+  argument arguments[count + 1], result = {0};
+  va_list list;
+  va_start(list, kinds);
+  for (int i = 0; i < count; i++) {
+    int64_t value = va_arg(list, int64_t);
+    arguments[i] = kinds[i] == 't' ? (argument){IS_TENSOR, 0, (intptr_t)&c->slots[value].view}
+                                   : (argument){IS_INTEGER, 0, value};
+  }
+  va_end(list);
+  double *profile = c->stage->profile, started = profile ? seconds_now() : 0;
+  if (function(NULL, arguments, count, &result)) return fail(c, TVM_PREP_FAULT, "A kernel failed");
+  if (profile) profile[2 * number] += seconds_now() - started, profile[2 * number + 1]++;
+  return 0;
+}
+
+void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {
+  char message[MESSAGE_BYTES] = "";
+  for (int i = 0; i < count; i++)
+    if (parts[i]) strncat(message, parts[i], MESSAGE_BYTES - 1 - strlen(message));
+  int outcome = !strcmp(kind, "ValueError")   ? TVM_PREP_BAD_VALUE
+                : !strcmp(kind, "IndexError") ? TVM_PREP_BAD_INDEX
+                                              : TVM_PREP_FAULT;
+  fail(running, outcome, message);
+}
+
+void TVMFFIErrorSetRaisedFromCStr(const char *kind, const char *message) {
+  TVMFFIErrorSetRaisedFromCStrParts(kind, &message, 1);
+}
+
+typedef struct {
+  void *barrier;
+  int32_t chunks;
+} loop_shape;
+typedef int loop_body(int chunk, loop_shape *, void *closure);
+typedef struct {
+  call *call;
+  loop_body *body;
+  void *closure;
+} loop;
+
+static void run_chunk(void *context, int chunk, int chunks) {
+  loop *l = context;
+  running = l->call;
+  if (l->body(chunk, &(loop_shape){NULL, chunks}, l->closure))
+    fail(l->call, TVM_PREP_FAULT, "A kernel failed");
+}
+
+static int launch_loop(loop_body *body, void *closure, int wanted_chunks) {
+  (void)wanted_chunks;
+  loop l = {running, body, closure};
+  if (!run_on_pool(l.call->pool, run_chunk, &l)) run_chunk(&l, 0, 1);
+  return l.call->outcome ? -1 : 0;
+}
+
+static void *new_workspace(int device, int id, uint64_t bytes, int code, int bits) {
+  (void)device, (void)id, (void)code, (void)bits;
+  void *memory = heap_memory(bytes);
+  if (!memory) no_memory(running);
+  return memory;
+}
+
+static int free_workspace(int device, int id, void *memory) {
+  (void)device, (void)id;
+  free(memory);
+  return 0;
+}
+
+/* TVM's own loader would fill these in. */
+int (*__TVMBackendParallelLaunch)(loop_body *, void *, int) = launch_loop;
+void *(*__TVMBackendAllocWorkspace)(int, int, uint64_t, int, int) = new_workspace;
+int (*__TVMBackendFreeWorkspace)(int, int, void *) = free_workspace;
+
+/* Calls */
+
+static process_state *own_state(tvm_prep_runtime *runtime) {
+  process_state *found = runtime->state;
+  if (found && found->forks == forks) return found;
+  process_state *made = aligned_alloc(ALIGNMENT, sizeof *made);
+  if (!made) return NULL;
+  *made = (process_state){{.size = runtime->threads}, forks, PTHREAD_MUTEX_INITIALIZER, NULL};
+  if (atomic_compare_exchange_strong(&runtime->state, &found, made)) return made;
+  free(made);
+  return found;
+}
+
+static void free_call(call *c) {
+  free_arena(&c->arena);
+  free(c->slots);
+  free(c->extents);
+  free(c);
+}
+
+static call *call_with_room(process_state *state, const tvm_prep_program *program) {
+  pthread_mutex_lock(&state->lock);
+  call *c = state->spare;
+  if (c) state->spare = c->next_spare;
+  pthread_mutex_unlock(&state->lock);
+  if (!c && !(c = calloc(1, sizeof *c))) return NULL;
+  if (c->slots && program->slots <= c->slot_count && program->rank <= c->rank) return c;
+  c->slot_count = (int)tp_max(c->slot_count, program->slots);
+  c->rank = (int)tp_max(c->rank, program->rank);
+  free(c->slots);
+  free(c->extents);
+  c->slots = calloc(c->slot_count + 1, sizeof(slot));
+  c->extents = calloc((size_t)c->slot_count * c->rank + 1, sizeof(int64_t));
+  if (c->slots && c->extents) return c;
+  free_call(c);
+  return NULL;
+}
+
+int tvm_prep_call(const tvm_prep_stage *stage, const int64_t *inputs, int64_t *outputs) {
+  process_state *state = own_state(stage->runtime);
+  call *c = state ? call_with_room(state, stage->program) : NULL;
+  if (!c) {
+    strcpy(last_message, "There is no memory left");
+    return TVM_PREP_NO_MEMORY;
+  }
+  c->stage = stage, c->pool = &state->pool, c->inputs = inputs, c->outputs = outputs;
+  atomic_store_explicit(&c->outcome, TVM_PREP_DONE, memory_order_relaxed);
+  running = c;
+  if (stage->program->entry(c)) {
+    strcpy(last_message, c->message);
+    for (int i = 0; i < c->slot_count; i++) tp_drop(c, i);
+    if (c->outcome == TVM_PREP_NO_MEMORY) free_arena(&c->arena); /* It may have become huge. */
+  }
+  int outcome = c->outcome;
+  pthread_mutex_lock(&state->lock);
+  c->next_spare = state->spare;
+  state->spare = c;
+  pthread_mutex_unlock(&state->lock);
+  return outcome;
+}
+
+const char *tvm_prep_message(void) { return last_message; }
+
+tvm_prep_runtime *tvm_prep_start(int threads) {
+  tvm_prep_runtime *runtime = calloc(1, sizeof *runtime);
+  if (runtime) runtime->threads = threads;
+  return runtime;
+}
+
+void tvm_prep_stop(tvm_prep_runtime *runtime) {
+  process_state *state = runtime->state;
+  if (state && state->forks == forks) {
+    stop_workers(&state->pool);
+    for (call *c = state->spare, *next; c; c = next) {
+      next = c->next_spare;
+      free_call(c);
+    }
+    free(state);
+  }
+  free(runtime);
+}

@@ -1,0 +1,117 @@
+"""Finding a C compiler for a target, and compiling and linking with it."""
+
+import functools
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvm_prep.errors import ConfigError
+from tvm_prep.runtime.cpu_features import architecture
+
+SOURCES = Path(__file__).parent
+# The first glibc that has AArch64, and that of manylinux2014. RISC-V came later.
+OLDEST_GLIBC = {"x86_64": "2.17", "aarch64": "2.17", "riscv64": "2.27"}
+
+_COMPILERS = ("cc", "gcc", "clang", "g++", "clang++", "c++")
+_INSTALL = (
+    "Install gcc or clang (Debian and Ubuntu: `apt install gcc`; Fedora: `dnf install gcc`), "
+    "or name one in the CC environment variable."
+)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+
+    def compile(self, source: str, *flags: str) -> bytes:
+        """The object file for C text, which may include the runtime's headers."""
+        with _scratch_folder() as folder:
+            (folder / "code.c").write_text(source, encoding="utf-8")
+            common = ("-std=gnu11", "-fPIC", "-fwrapv", "-g0", f"-I{SOURCES}")
+            self._run(folder, *common, *flags, "-c", "-x", "c", "code.c", "-o", "code.o")
+            return (folder / "code.o").read_bytes()
+
+    def shared_library(self, objects: Sequence[bytes], exported: str, *flags: str) -> bytes:
+        """Only the symbols that match the pattern `exported` can be seen from outside."""
+        files = {f"{number}.o": code for number, code in enumerate(objects)}
+        script = {"exported.map": f"{{ global: {exported}; local: *; }};".encode()}
+        linking = ("-shared", "-Wl,--version-script=exported.map", "-Wl,-z,defs")
+        return self.link(files | script, *linking, *flags, *files, "-lm", "-lpthread")
+
+    def link(self, files: Mapping[str, bytes], *arguments: str) -> bytes:
+        """What the compiler writes when it gets `arguments` in a folder that holds `files`."""
+        with _scratch_folder() as folder:
+            for name, content in files.items():
+                (folder / name).write_bytes(content)
+            self._run(folder, "-Wl,-S", "-Wl,-z,noexecstack", "-o", "linked", *arguments)
+            return (folder / "linked").read_bytes()
+
+    def _run(self, folder: Path, *arguments: str) -> None:
+        command = [*self.command, *arguments]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise ConfigError(
+                f"Compiling and linking with `{shlex.join(self.command)}` failed with status "
+                f"{done.returncode}:\n{done.stderr.strip()[-2000:]}\n{_INSTALL}"
+            )
+
+
+@functools.cache
+def runtime_object(toolchain: Toolchain, *flags: str) -> bytes:
+    return toolchain.compile('#include "runtime.c"', "-O1", *flags)
+
+
+def find_toolchain(arch: str) -> Toolchain:
+    """The compiler that builds for `arch`. Ask before long work starts."""
+    if sys.platform != "linux":
+        raise ConfigError("Bundles are built on Linux only. `prepare` and `from_onnx` work here.")
+    if arch == architecture():
+        return Toolchain(_c_compiler())
+    if (toolchain := portable_toolchain(arch)) is None:
+        raise ConfigError(
+            f"Linking for {arch} on this {architecture()} machine needs a cross-linker. "
+            "Run `pip install ziglang`."
+        )
+    return toolchain
+
+
+def portable_toolchain(arch: str) -> Toolchain | None:
+    """Zig's, which brings the oldest glibc of every target. None if it is not installed."""
+    if importlib.util.find_spec("ziglang") is None:
+        return None
+    target = f"--target={arch}-linux-gnu.{OLDEST_GLIBC[arch]}"
+    return Toolchain((sys.executable, "-m", "ziglang", "cc", target, "-fno-sanitize=undefined"))
+
+
+def _c_compiler() -> tuple[str, ...]:
+    for variable in ("CC", "CXX"):
+        if command := shlex.split(os.environ.get(variable, "")):
+            if (found := shutil.which(command[0])) is None:
+                raise ConfigError(
+                    f"{variable} names the C compiler {command[0]!r}, which is missing. {_INSTALL}"
+                )
+            return str(Path(found).absolute()), *command[1:]
+    if found := next(filter(None, map(shutil.which, _COMPILERS)), None):
+        return (str(Path(found).absolute()),)
+    raise ConfigError(
+        f"Linking the compiled model needs a C compiler, and none was found. {_INSTALL}"
+    )
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="tvm-prep-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot link the compiled model: {error}. Check the linker, and the space in TMPDIR."
+        ) from None

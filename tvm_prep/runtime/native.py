@@ -1,0 +1,145 @@
+"""Call the library of a bundle. `native/interface.h` describes what it exports."""
+
+import ctypes
+import itertools
+import struct
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_prep.errors import BundleError, PrepError
+from tvm_prep.runtime.manifest import StageEntry
+from tvm_prep.runtime.shared_objects import NOEXEC, as_file
+from tvm_prep.runtime.stage_errors import SizeError, index_error, memory_error, value_error
+from tvm_prep.runtime.tensor_types import numpy_type
+
+_BAD_VALUE, _BAD_INDEX, _NO_MEMORY = 1, 2, 3
+_address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+# Too short a call to give up the GIL for.
+_free = ctypes.PyDLL(None).free
+_free.argtypes, _free.restype = [ctypes.c_void_p], None
+
+
+class _Output(ctypes.Array):
+    """Memory that the library handed out, as the base of an array. One type serves all sizes."""
+
+    _type_, _length_ = ctypes.c_char, 1 << 47
+
+    def __del__(self, free: Any = _free) -> None:  # Globals may be gone when Python exits.
+        free(self)
+
+
+class _Stage(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("runtime", "program", "weights", "times"))
+
+
+class Library:
+    """The code of a bundle, with its threads and arenas. They go when this object does."""
+
+    def __init__(self, code: np.ndarray, path: Path | None, threads: int) -> None:
+        with as_file(code, path) as (file, remedy):
+            try:
+                self.symbols = symbols = ctypes.CDLL(str(file))
+            except OSError as error:
+                raise BundleError(
+                    f"Cannot load the compiled code: {error}. {remedy} {NOEXEC}."
+                ) from None
+        symbols.tvm_prep_start.restype = ctypes.c_void_p
+        symbols.tvm_prep_message.restype = ctypes.c_char_p
+        self.runtime = symbols.tvm_prep_start(threads)
+        if not self.runtime:
+            raise MemoryError
+        # At exit, a daemon thread may still be inside a call.
+        weakref.finalize(self, _close, symbols, self.runtime).atexit = False
+
+
+def _close(symbols: ctypes.CDLL, runtime: int) -> None:
+    symbols.tvm_prep_stop(ctypes.c_void_p(runtime))
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(symbols._handle))
+
+
+class NativeStage:
+    """A compiled stage. Several threads may run it at once, and none holds the GIL meanwhile."""
+
+    def __init__(self, stage: StageEntry, weights: list[np.ndarray], library: Library) -> None:
+        signature = stage.signature
+        assert signature is not None
+        self.record, self._library = stage, library
+        self._weights = weights
+        self._addresses = np.array([weight.ctypes.data for weight in self._weights], np.uintp)
+        program = _address_of(ctypes.c_char.in_dll(library.symbols, stage.program))
+        self._stage = _Stage(library.runtime, program, self._addresses.ctypes.data)
+        self._call, self._reference = library.symbols.tvm_prep_call, ctypes.byref(self._stage)
+        self._takes = [
+            (name, numpy_type(dtype), rank)
+            for name, (dtype, rank) in zip(stage.inputs, signature.inputs, strict=True)
+        ]
+        self._pack = struct.Struct(f"{sum(1 + rank for _, _, rank in self._takes)}q").pack
+        starts = list(itertools.accumulate((1 + rank for _, rank in signature.outputs), initial=0))
+        self._gives = [
+            (start, slice(start + 1, start + 1 + rank), numpy_type(dtype))
+            for start, (dtype, rank) in zip(starts, signature.outputs, strict=False)
+        ]
+        self._new_results = ctypes.c_int64 * starts[-1]
+        self._unpack = struct.Struct(f"{starts[-1]}q").unpack
+        self._lengths = signature.lengths if set(signature.lengths) - {None} else None
+
+    def run(self, values: dict[str, Any]) -> None:
+        """Read the stage's inputs from `values`, and add its outputs."""
+        words: list[int] = []
+        copies = []
+        for name, dtype, rank in self._takes:
+            array = values[name]
+            if array.ndim != rank or (array.dtype is not dtype and array.dtype != dtype):
+                raise SizeError(f"{name!r} is not {dtype} of rank {rank}, as its stage needs.")
+            try:
+                words.append(_address_of(_first_byte(array)))
+            except (TypeError, ValueError, BufferError):  # strided, read-only, empty or bfloat16
+                copies.append(np.ascontiguousarray(array))
+                words.append(copies[-1].ctypes.data)
+            words += array.shape
+        results = self._new_results()
+        if outcome := self._call(self._reference, self._pack(*words), results):
+            raise self._error(outcome)
+        found = self._unpack(results)
+        outputs: list[Any] = [
+            np.ndarray(found[shape], dtype, _Output.from_address(found[address]))
+            for address, shape, dtype in self._gives
+        ]
+        if self._lengths is not None:
+            outputs = self._in_sequences(outputs)
+        for place, name in enumerate(self.record.outputs):
+            values[name] = outputs[place]
+
+    @contextmanager
+    def profiled(self) -> Iterator[dict[str, Any]]:
+        """For each kernel's name, the seconds and the calls of the runs inside the block."""
+        totals = np.zeros((len(self.record.kernels), 2))
+        self._stage.times = totals.ctypes.data
+        try:
+            yield {name: totals[each["number"]] for name, each in self.record.kernels.items()}
+        finally:
+            self._stage.times = None
+
+    def _in_sequences(self, tensors: list[np.ndarray]) -> list[Any]:
+        rest = iter(tensors)
+        return [
+            next(rest) if length is None else list(itertools.islice(rest, length))
+            for length in self._lengths or ()
+        ]
+
+    def _error(self, outcome: int) -> PrepError:
+        cause = self._library.symbols.tvm_prep_message().decode(errors="replace").rstrip(". ")
+        if outcome == _BAD_VALUE:
+            return value_error(cause)
+        if outcome == _BAD_INDEX:
+            return index_error(cause)
+        if outcome == _NO_MEMORY:
+            return memory_error()
+        return PrepError(
+            f"The compiled code failed: {cause}. Check that the original model accepts this input."
+        )

@@ -1,0 +1,24 @@
+"""What compiled code's refusals become, whichever format it has."""
+
+from tvm_prep.errors import InputError
+
+
+class SizeError(InputError):
+    """Compiled code refused a size or a value. The sizes of the inputs may explain why."""
+
+
+def value_error(cause: str) -> InputError:
+    return SizeError(f"{cause}. Check that the original model accepts this input.")
+
+
+def index_error(cause: str) -> InputError:
+    return InputError(
+        f"An index is out of range: {cause}. Check the inputs that hold indices, such as token ids."
+    )
+
+
+def memory_error() -> InputError:
+    return InputError(
+        "This input asks for a tensor that does not fit in memory. "
+        "Check the inputs that hold sizes."
+    )
