@@ -88,11 +88,11 @@ def resnet_weights(name: str) -> dict:
     return load_file(from_hub(f"timm/{name}.a1_in1k", revision, "model.safetensors", sha256))
 
 
-def photo(seed: int, size: int) -> np.ndarray:
-    """One of scikit-image's photos as [3, size, size], between 0 and 1."""
+def photo(seed: int, size: int, width: int | None = None) -> np.ndarray:
+    """One of scikit-image's photos as [3, size, width or size], between 0 and 1."""
     from skimage import data, transform
 
-    image = transform.resize(getattr(data, PHOTOS[seed % len(PHOTOS)])(), (size, size))
+    image = transform.resize(getattr(data, PHOTOS[seed % len(PHOTOS)])(), (size, width or size))
     return np.ascontiguousarray(image.transpose(2, 0, 1), np.float32)
 
 
@@ -124,7 +124,7 @@ def tokens(shapes: Shapes, seed: int) -> Feeds:
 def picture(shapes: Shapes, seed: int) -> Feeds:
     """A photo, or a blank image for the seed `BLANK`."""
     shape = shapes["image"]
-    return {"image": np.full(shape, 0.5, np.float32) if seed == BLANK else photo(seed, shape[1])}
+    return {"image": np.full(shape, 0.5, np.float32) if seed == BLANK else photo(seed, *shape[1:])}
 
 
 def phonemes(shapes: Shapes, seed: int) -> Feeds:
@@ -258,6 +258,25 @@ OTHER_FAMILIES = {
     )
 }
 MODELS = STATIC_MODELS | OTHER_FAMILIES | DYNAMIC_MODELS | QUANTISED_MODELS
+
+
+def _each(name: str, *shapes: tuple[int, ...]) -> list[Shapes]:
+    return [dict.fromkeys(MODELS[name].shapes, shape) for shape in shapes]
+
+
+# The shapes at which a model with open dimensions is called. The first is its sample.
+OPEN_SIZES = {
+    name: _each(name, *shapes)
+    for name, shapes in {
+        "minilm": [(1, 23), (1, 7), (1, 128), (8, 41), (3, 256)],
+        "ocr_rec": [(1, 3, 48, 320), (6, 3, 48, 352), (2, 3, 48, 809), (1, 3, 48, 96)],
+        "ocr_det": [(1, 3, 320, 320), (1, 3, 736, 992), (1, 3, 480, 224)],
+        "resnet50": [(1, 3, 224, 224), (3, 3, 224, 224)],
+        "generator": [(1, 3, 128, 128), (1, 3, 96, 200)],
+        "piper": [(1, 40), (1, 12), (1, 97)],
+        "faster_rcnn": [(3, 224, 224), (3, 160, 333)],
+    }.items()
+}
 
 if __name__ == "__main__":
     for key in sys.argv[1:] or MODELS:

@@ -3,6 +3,7 @@
 import difflib
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -37,6 +38,24 @@ def _size(given: Any) -> int:
     return operator.index(given)
 
 
+def size_range(given: int | str) -> tuple[int, int | None] | None:
+    """The least and the greatest size in text such as "1..512" or "8..". None if it is no range."""
+    match = re.fullmatch(r"\s*([0-9]*)\s*\.\.\s*([0-9]*)\s*", str(given))
+    return (int(match[1] or 0), int(match[2]) if match[2] else None) if match else None
+
+
+def _size_or_range(given: Any) -> int | str:
+    if (ends := size_range(given)) is None:
+        try:
+            return _size(given)
+        except ValueError as error:
+            raise ValueError(f'{error}. A range is written as "1..512"') from None
+    least, greatest = ends
+    if greatest is not None and least > greatest:
+        raise ValueError(f"the range {given!r} is empty. Put its smaller end first")
+    return least if least == greatest else f"{least}..{'' if greatest is None else greatest}"
+
+
 def _dimension(given: Any) -> int | str | None:
     if given is None or given in (-1, "-1"):
         return None
@@ -53,7 +72,7 @@ def _shape(given: Any) -> tuple[Any, ...]:
 
 
 _ShapeOption = Annotated[tuple[Any, ...], BeforeValidator(_shape)]
-_SizeOption = Annotated[int, BeforeValidator(_size)]
+_SizeOption = Annotated[int | str, BeforeValidator(_size_or_range)]
 _ONE, _SEVERAL = "one set of shapes", "several sets of shapes"
 _ShapesOption = Annotated[
     Annotated[dict[str, _ShapeOption], Tag(_ONE)]
@@ -70,10 +89,17 @@ class Options(BaseModel):
     shapes: _ShapesOption = Field(
         default_factory=dict,
         description="Shape of each named input, or a list of such sets for one bundle that takes "
-        "them all. Default: the samples' shapes, else the model's.",
+        "them all. A name in place of a size stays open. Default: the samples' shapes, else the "
+        "model's.",
     )
     dims: dict[str, _SizeOption] = Field(
-        default_factory=dict, description="Size of each named dimension, such as batch_size: 1."
+        default_factory=dict,
+        description="Size or range of each named dimension, such as batch_size: 1 or 1..512.",
+    )
+    freeze: bool = Field(
+        default=True,
+        description="Whether samples fix the sizes. If not, they are typical sizes, and nothing "
+        "is pinned unless `pin` is all or names values.",
     )
     samples: tuple[Any, ...] = Field(
         default=(),
@@ -100,6 +126,10 @@ class Options(BaseModel):
     precision: Literal["float32", "bfloat16"] = Field(
         default="float32",
         description="bfloat16 rounds the factors of convolutions and dense layers in `compile`.",
+    )
+    winograd: bool = Field(
+        default=True,
+        description="Let `compile` use Winograd convolutions. Without them a bundle is smaller.",
     )
     verify: bool = Field(default=True, description="Compare the result with the original model.")
     rtol: float | None = Field(
@@ -136,6 +166,10 @@ class Options(BaseModel):
     def variants(self) -> tuple[dict[str, Any], ...]:
         """`shapes` as one or more sets."""
         return self.shapes if isinstance(self.shapes, tuple) else (self.shapes,)
+
+    @property
+    def pin_policy(self) -> str | tuple[str, ...]:
+        return "none" if self.pin == "auto" and not self.freeze else self.pin
 
     @field_validator("shapes", mode="before")
     @classmethod

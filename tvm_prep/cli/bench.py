@@ -74,7 +74,10 @@ def _made_up(model: Any) -> dict[str, Any]:
     pinned = {guard.actual: contents.tensor(guard.pinned) for guard in variant.guards}
     for value in model.get_inputs():
         if value.name in variant.shapes and value.name not in contents.manifest.fixed:
-            shape = variant.shapes[value.name]
+            shape = [
+                variant.dims[size].typical if isinstance(size, str) else size
+                for size in variant.shapes[value.name]
+            ]
             noise = random.standard_normal(shape) if "float" in value.dtype else np.ones(shape)
             feeds[value.name] = pinned.get(value.name, np.asarray(noise, value.dtype))
     return feeds

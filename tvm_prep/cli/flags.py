@@ -33,7 +33,8 @@ ShapeFlags = Annotated[
     ),
 ]
 DimFlags = Annotated[
-    list[str] | None, _repeated("dims", "NAME=SIZE", "A named dimension's size: batch_size=1.")
+    list[str] | None,
+    _repeated("dims", "NAME=SIZE", "A named dimension's size or range: batch_size=1 or n=1..512."),
 ]
 Samples = Annotated[
     list[Path] | None,
@@ -63,6 +64,10 @@ Split = Annotated[str | None, _flag("split", metavar="auto|nms|never", more="Def
 Target = Annotated[str | None, _flag("target", metavar="CPU", more="Default: native.")]
 Precision = Annotated[
     str | None, _flag("precision", metavar="float32|bfloat16", more="Default: float32.")
+]
+Freeze = Annotated[bool | None, _flag("freeze", "--freeze/--no-freeze", more="Default: on.")]
+Winograd = Annotated[
+    bool | None, _flag("winograd", "--winograd/--no-winograd", more="Default: on.")
 ]
 Verify = Annotated[bool | None, _flag("verify", "--verify/--no-verify", more="Default: on.")]
 Rtol = Annotated[float | None, _flag("rtol")]
@@ -141,7 +146,7 @@ def repeated_flags(flags: dict[str, Any]) -> list[str]:
         given = flags.get(name) or []
         for value in given if isinstance(given, list | tuple) else [given]:
             words += [f"--{name.removesuffix('s')}", str(value)]
-    return words
+    return [*words, "--no-freeze"] if flags.get("freeze") is False else words
 
 
 def only_sample(samples: list[Path]) -> Path | None:

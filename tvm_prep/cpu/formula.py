@@ -29,7 +29,7 @@ _MOST_STAGES = 12
 class Access:
     """Index j of a load is `starts[j] + dot(steps[j], output index)`."""
 
-    steps: tuple[tuple[int, ...], ...]
+    steps: tuple[Shape, ...]
     starts: Shape
 
 
@@ -55,10 +55,9 @@ class Formula:
             if any(isinstance(item, Load) for item in walk(index)):
                 return None
             terms = tvm.sym.detect_linear_equation(index, self.axes) if self.axes else [index]
-            row = [size_of(term) for term in list(terms)[:-1]]
-            if not terms or not all(isinstance(step, int) for step in row):
+            if not terms:
                 return None
-            steps.append(tuple(step for step in row if isinstance(step, int)))
+            steps.append(tuple(map(size_of, list(terms)[:-1])))
             starts.append(size_of(terms[-1]))
         return Access(tuple(steps), tuple(starts))
 

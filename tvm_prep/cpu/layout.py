@@ -115,7 +115,7 @@ class View:
     def slice(self, axis: int, start: Size, extent: Size, step: int = 1) -> "View":
         return self.unfold(axis, start, (extent, step))
 
-    def affine(self, shape: Shape, steps: Sequence[Sequence[int]], starts: Shape) -> "View":
+    def affine(self, shape: Shape, steps: Sequence[Shape], starts: Shape) -> "View":
         """The view whose index `i` is this one's `starts[j] + dot(steps[j], i)` on each axis j."""
         strides: list[Size] = [0] * len(shape)
         offset = self.offset

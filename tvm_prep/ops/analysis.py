@@ -46,6 +46,7 @@ def analyse(model: ir.Model, bounds: Mapping[str, Bounds] | None = None) -> Size
             d if isinstance(d, int) else algebra.given(d.value) if d.value else algebra.fresh()
             for d in value.shape or ()
         )
+    analysis.sizes.inputs = set(algebra.named.values())
     analysis.run(model.graph)
     return analysis.sizes
 
@@ -56,7 +57,7 @@ def _is_tensor(value: ir.Value) -> bool:
 
 class _Analysis:
     def __init__(self, model: ir.Model) -> None:
-        self.sizes = Sizes()
+        self.sizes = Sizes(model.graph)
         self._model = model
 
     def run(self, graph: ir.Graph) -> None:

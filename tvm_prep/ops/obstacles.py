@@ -17,7 +17,7 @@ from tvm_prep.ops.table import is_random, record_of, steering_operands, untruste
 _OWN_RULE = "replace it with a rule of your own (`rules`)"
 _FIX_SHAPES = "fix the input shapes with `shapes` or `dims`"
 _UNKNOWN_INPUT = "the rank of what reaches it is not known"
-_NAMES_LISTED = 100
+_NAMES_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class _Finder:
             (value, role)
             for value, role, need in steering_operands(node)
             if (need is Need.CONSTANT and not _is_unused_roi(node, role))
-            or (need is Need.SIZES and not self._sizes.follows_from_sizes(value))
+            or (need is Need.SIZES and not self._follows_from_sizes(value))
         ]
         cause = self._cause(node)
         if operands:
@@ -88,6 +88,21 @@ class _Finder:
         ):
             values = tuple(value for value, _, _ in steering_operands(owner))
         return Obstacle(node, owner, cause, self._fix(node, values), values)
+
+    def _follows_from_sizes(self, value: ir.Value) -> bool:
+        """Also by way of floats, which the algebra cannot follow and a kernel then reads."""
+        if self._sizes.follows_from_sizes(value):
+            return True
+        waiting, seen = [value], set()
+        while waiting:
+            if (value := waiting.pop()).const_value is not None or value in seen:
+                continue
+            seen.add(value)
+            if (node := value.producer()) is None or is_random(node) or any(subgraphs(node)):
+                return False
+            if operator_name(node) not in ("Shape", "Size"):
+                waiting += sources(node)
+        return True
 
     def _cause(self, node: ir.Node) -> str | None:
         if node.domain and not record_of(node).runs_in_tvm:

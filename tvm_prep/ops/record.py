@@ -27,7 +27,7 @@ class Need(Enum):
     """What TVM must know of a steering operand before the model runs."""
 
     CONSTANT = "its value"
-    SIZES = "its value, or how that follows from the sizes of tensors"
+    SIZES = "its value, or that it follows from the sizes of tensors"
     NOTHING = "nothing"
 
 

@@ -76,11 +76,12 @@ class Bundler:
         trial = None
         if preparation.verifier.active and why_not_runnable(self._target):
             trial = self._trial(preparation, stages)
-        shapes = tensor_shapes(preparation.request.inputs)
-        self._variants.append(Variant(shapes, stages, guards, fallback, trial))
+        shapes, dims = tensor_shapes(preparation.request.inputs), preparation.dimensions()
+        self._variants.append(Variant(shapes, stages, guards, fallback, trial, dims))
         self._reports.append(preparation.report)
-        self._inputs.append(preparation.request.inputs)
-        self._outputs.append(preparation.outputs)
+        inputs, outputs = _as_declared(preparation)
+        self._inputs.append(inputs)
+        self._outputs.append(outputs)
 
     def contents(self, on_trial: bool = False) -> Contents:
         variants, archive = self._link(with_objects=not on_trial)
@@ -164,6 +165,35 @@ class Bundler:
         return StageEntry("host", name, *value_names(model), weights, library=engine)
 
 
+def _as_declared(preparation: Preparation) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """The inputs and the outputs. Open sizes go by the model's own names, as in ONNX Runtime."""
+    request = preparation.request
+    if not request.open_sizes:
+        return request.inputs, preparation.outputs
+    graph, given = request.model.graph, dict(preparation.options.shapes)
+    shown: dict[int | str | None, str | None] = {}
+
+    def named(spec: TensorSpec, value: ir.Value, written: Sequence[Any]) -> TensorSpec:
+        if spec.shape is None or not spec.is_tensor:
+            return spec
+        declared = value.shape if value.shape and len(value.shape) == len(spec.shape) else None
+        shape: list[int | str | None] = []
+        for axis, size in enumerate(spec.shape):
+            own = declared[axis] if declared else None
+            name = size if size in written else getattr(own, "value", None) or shown.get(size)
+            shape.append(size if isinstance(size, int) else name)
+            if isinstance(size, str) and isinstance(name, str) and value.is_graph_input():
+                shown.setdefault(size, name)
+        return replace(spec, shape=tuple(shape))
+
+    inputs = zip(request.inputs, graph.inputs, strict=True)
+    outputs = zip(preparation.outputs, graph.outputs, strict=True)
+    return (
+        [named(spec, value, given.get(spec.name, ())) for spec, value in inputs],
+        [named(spec, value, ()) for spec, value in outputs],
+    )
+
+
 def _value(in_each_variant: Sequence[TensorSpec]) -> Value:
     """A dimension that differs between variants is open. As in ONNX Runtime, so is a rank: []."""
     spec, shapes = in_each_variant[0], [each.shape or () for each in in_each_variant]
@@ -171,9 +201,12 @@ def _value(in_each_variant: Sequence[TensorSpec]) -> Value:
     kind = f"tensor({ir.DataType.from_numpy(spec.dtype).name.lower()})"
     for container in reversed(spec.containers):
         kind = f"{container}({kind})"
-    return Value(
-        spec.name, kind, spec.dtype.name, [c[0] if len(set(c)) == 1 else None for c in columns]
-    )
+    return Value(spec.name, kind, spec.dtype.name, list(map(_common_size, columns)))
+
+
+def _common_size(sizes: Sequence[int | str | None]) -> int | str | None:
+    names = (size for size in sizes if isinstance(size, str))
+    return sizes[0] if len(set(sizes)) == 1 else next(names, None)
 
 
 def _metadata(model: ir.Model) -> ModelMetadata:

@@ -29,9 +29,9 @@ from tvm_prep.runtime.threads import thread_count
 def compile(model: ModelSource, *, threads: int | None = None, **options: Any) -> CompiledModel:
     """Prepare a model, compile it for a CPU, and verify the code against the original.
 
-    `model` is a path or a `ModelProto`, which is left unchanged. Every input dimension needs a
-    size. `threads` is as in `load`, and is not saved. The other keywords are those of `prepare`,
-    but `shapes` may be a list: the result then takes each of those sets of shapes.
+    `model` is a path or a `ModelProto`, which is left unchanged. An input dimension with no size
+    stays open. `threads` is as in `load`, and is not saved. The other keywords are those of
+    `prepare`, but `shapes` may be a list: a call then takes the first of those sets that fits.
     """
     parsed = parse_options(**options)
     progress = Progress(parsed.progress)
@@ -46,7 +46,7 @@ def compile_with(
     """`compile` as one part of a longer job. Each variant is prepared, built and verified."""
     threads, target = thread_count(threads), resolve_target(options.target)
     cpu = describe_target(target)
-    builder = StageBuilder(target, options.precision)
+    builder = StageBuilder(target, options.precision, options.winograd)
     with tracing(options.strict, options.dump):
         with timed("read"):
             original = read_model(model)
@@ -54,7 +54,7 @@ def compile_with(
         bundler = Bundler(original.model, cpu, builder.linker)
         for variant in variants:
             with _named_in_errors(variant) if len(variants) > 1 else nullcontext():
-                preparation = run_preparation(original, variant, progress, require_static=True)
+                preparation = run_preparation(original, variant, progress, ties_by_name=False)
                 preparation.report.target = f"{cpu['cpu']} ({cpu['arch']})"
                 codes = _verified_code(preparation, builder, threads, progress)
                 with timed("bundle"):

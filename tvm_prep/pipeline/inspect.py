@@ -109,10 +109,10 @@ def _declaration(spec: TensorSpec) -> str:
 
 
 def _command(name: str, request: Request) -> str:
-    """With every shape written out. A size that only the user knows stands in capitals."""
+    """With each shape written out that has gained a size. The others stay open."""
     words = ["tvm-prep", "compile", name, "-o", f"{Path(name).stem}.bundle"]
     for declared, spec in zip(request.declared, request.inputs, strict=True):
-        if spec.is_tensor and not all(isinstance(size, int) for size in declared.shape or [None]):
-            dims = ",".join(str(size).upper() for size in spec.shape or ())
-            words += ["--shape", f"{spec.name}:{dims or '[]'}"]
+        sizes = [[n if isinstance(n, int) else -1 for n in s.shape or ()] for s in (declared, spec)]
+        if spec.is_tensor and (declared.shape is None or sizes[0] != sizes[1]):
+            words += ["--shape", f"{spec.name}:{','.join(map(str, sizes[1])) or '[]'}"]
     return shlex.join(words)

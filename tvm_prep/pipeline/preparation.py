@@ -9,17 +9,24 @@ import onnx_ir as ir
 from tvm_prep.graph.guards import guards_of, with_guards
 from tvm_prep.graph.inputs.interface import TensorSpec
 from tvm_prep.graph.inputs.request import Request
+from tvm_prep.graph.limits import LONGEST_AXIS
 from tvm_prep.graph.reading import Original
 from tvm_prep.graph.writing import as_text
 from tvm_prep.ops.record import ShapeOf
+from tvm_prep.ops.sizes.accepted import AcceptedSizes
 from tvm_prep.ops.sizes.size import Bounds
 from tvm_prep.options import Options
 from tvm_prep.pipeline.prepared import Prepared, PreparedStage
 from tvm_prep.report.record import Report
 from tvm_prep.report.trace import dump, timed
+from tvm_prep.runtime.manifest import Dimension
 from tvm_prep.split.cutting import Detour, cut
 from tvm_prep.split.stage import Stage
+from tvm_prep.verify.other_sizes import leading_symbols
 from tvm_prep.verify.verifier import Verifier
+
+# With no sample to go by: the side of a picture, and any other length.
+_USUAL_SIDE, _USUAL_LENGTH = 256, 128
 
 
 @dataclass(kw_only=True)
@@ -32,6 +39,7 @@ class Preparation:
     graph: ir.Model
     report: Report
     verifier: Verifier
+    accepted: AcceptedSizes
     shape_on_sample: ShapeOf
     stages: list[Stage] = field(default_factory=list)
 
@@ -45,14 +53,35 @@ class Preparation:
         return with_guards(self.graph, guards_of(self.graph))
 
     def bounds(self) -> dict[str, Bounds]:
-        """For each open input dimension, its largest size in the samples as the typical one."""
-        seen: dict[str, int] = {}
-        for spec in (spec for spec in self.request.inputs if spec.is_tensor):
-            for sample in self.request.samples:
-                for name, size in zip(spec.shape or (), sample[spec.name].shape, strict=True):
-                    if isinstance(name, str):
-                        seen[name] = max(size, seen.get(name, 1))
-        return {name: Bounds(typical=size) for name, size in seen.items()}
+        """For each open input dimension, its range and the size to tune for."""
+        request, leading = self.request, leading_symbols(self.request)
+        seen = [request.sizes_in(sample) for sample in request.samples]
+        usual = {
+            symbol: 1
+            if symbol in leading
+            else _USUAL_SIDE
+            if len(spec.shape) > 3
+            else _USUAL_LENGTH
+            for spec in request.inputs
+            if spec.shape
+            for symbol in spec.shape
+        }
+        return {
+            name: Bounds(
+                size.least,
+                min(LONGEST_AXIS if size.greatest is None else size.greatest, LONGEST_AXIS),
+                max([1, *(sizes[name] for sizes in seen)]) if seen else usual[name],
+            )
+            for name, size in request.open_sizes.items()
+        }
+
+    def dimensions(self) -> dict[str, Dimension]:
+        """The same for a bundle, with a typical size that the graph takes."""
+        typical = self.accepted.nearest({n: each.typical for n, each in self.bounds().items()})
+        return {
+            name: Dimension(size.least, size.greatest, typical[name], self.accepted.rule(name))
+            for name, size in self.request.open_sizes.items()
+        }
 
     def cut_into_stages(self, detours: Mapping[str, Detour]) -> None:
         with timed("cut into stages"):

@@ -6,8 +6,11 @@ from typing import Any
 from tvm_prep.graph.inputs.request import read_request
 from tvm_prep.graph.reading import ModelSource, Original, read_model
 from tvm_prep.graph.writing import as_text
+from tvm_prep.ops.analysis import analyse
 from tvm_prep.ops.cost import shapes_on_sample
 from tvm_prep.ops.record import Trait
+from tvm_prep.ops.sizes.accepted import AcceptedSizes
+from tvm_prep.ops.sizes.facts import Sizes
 from tvm_prep.ops.table import has_trait
 from tvm_prep.options import Options, parse_options
 from tvm_prep.pipeline.preparation import Preparation
@@ -19,6 +22,7 @@ from tvm_prep.rules.catalogue import own_rules
 from tvm_prep.runtime.answers.compare import Tolerance
 from tvm_prep.split.pins import pinned_inputs
 from tvm_prep.verify.made_up import made_up_inputs
+from tvm_prep.verify.other_sizes import made_up_sizes, size_probes
 from tvm_prep.verify.probes import make_probes
 from tvm_prep.verify.verifier import Verifier
 
@@ -49,32 +53,39 @@ def run_preparation(
     options: Options,
     progress: Progress,
     *,
-    require_static: bool = False,
+    ties_by_name: bool = True,
 ) -> Preparation:
-    """The steps that every entry point shares. `require_static` refuses open dimensions at once."""
+    """The steps that every entry point shares. `ties_by_name` is as in `tie_sizes`."""
     own = own_rules(options)
     with progress.step("Read the model"), timed("read"):
         original = model if isinstance(model, Original) else read_model(model)
         request = read_request(original, options)
     dump("original.onnx.txt", partial(as_text, request.model))
-    if require_static:
-        request.require_static()
 
-    rewriting = Rewriting(original, request, options, own)
+    rewriting = Rewriting(original, request, options, own, ties_by_name)
     with progress.step("Rewrite the graph"):
         rewriting.run()
         if options.split == "never":
             rewriting.refuse_obstacles()
 
+    request = request.tied_as(rewriting.graph.graph)
+    ranges = {name: (size.least, size.greatest) for name, size in request.open_sizes.items()}
+    sizes = analyse(rewriting.graph) if ranges else Sizes(rewriting.graph.graph)
+    accepted = AcceptedSizes(sizes, ranges)
     known = request.values | pinned_inputs(rewriting.graph)
     quantised = any(has_trait(node, Trait.QUANTISED) for node in request.model.graph.all_nodes())
     tolerance = Tolerance(options.rtol, options.atol, quantised)
     verifier = Verifier(request.reference(), tolerance, known, rewriting.verification)
     if options.verify:
         with progress.step("Verify the prepared graph"), timed("verify the graph"):
-            made_up = made_up_inputs(request.inputs, known, rewriting.graph)
+            graph = rewriting.graph
             verifier.run_reference(
-                request.samples, made_up, partial(make_probes, rewriting.graph, known)
+                request.samples,
+                made_up_inputs(request.inputs, known, graph, made_up_sizes(request, accepted)),
+                lambda first: [
+                    *make_probes(graph, known, first),
+                    *size_probes(request, accepted, first),
+                ],
             )
             rewriting.verify(verifier)
 
@@ -85,6 +96,7 @@ def run_preparation(
         graph=rewriting.graph,
         report=rewriting.report,
         verifier=verifier,
+        accepted=accepted,
         shape_on_sample=shapes_on_sample(rewriting.graph, request.samples or verifier.inputs),
     )
     preparation.cut_into_stages(detours={})

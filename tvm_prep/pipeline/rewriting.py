@@ -26,6 +26,7 @@ from tvm_prep.rules.driver import Driver
 from tvm_prep.rules.fold.constants import fold_constants, lift_constants
 from tvm_prep.rules.fold.freeze import fix_values, freeze_sequences, freeze_shapes
 from tvm_prep.rules.fold.proved_sizes import fold_sizes
+from tvm_prep.rules.fold.ties import tie_sizes
 from tvm_prep.rules.fuse.simplify import simplify
 from tvm_prep.rules.legalise import windows
 from tvm_prep.rules.legalise.functions import inline_functions
@@ -48,6 +49,7 @@ def rewrite(
     values: Mapping[str, np.ndarray],
     own: Sequence[Rule],
     pinner: Pinner,
+    ties: Rule,
 ) -> None:
     """Take the driver's model through every rule, in place."""
     model = driver.model
@@ -60,7 +62,7 @@ def rewrite(
     infer_graph(model)
     repeated = [*FOLDS, fold_sizes, *own, *REWRITES]
     driver.until_stable(repeated)
-    while driver.once([Rule("pin_values", pinner.pin_needed)]):
+    while driver.once([ties]) or driver.once([Rule("pin_values", pinner.pin_needed)]):
         driver.until_stable(repeated)
     # A fusion can take the next only once its new weights are folded.
     for _ in range(_SIMPLIFYING_ROUNDS):
@@ -82,8 +84,16 @@ class Rewriting:
     report: Report
 
     def __init__(
-        self, original: Original, request: Request, options: Options, own: list[Rule]
+        self,
+        original: Original,
+        request: Request,
+        options: Options,
+        own: list[Rule],
+        ties_by_name: bool = True,
     ) -> None:
+        self._ties = Rule(
+            "tie_sizes", partial(tie_sizes, symbols=request.open_sizes, by_name=ties_by_name)
+        )
         self.verification = Verification()
         self._original, self._request, self._options, self._own = original, request, options, own
         self._skip = list(options.skip)
@@ -103,11 +113,11 @@ class Rewriting:
                     "This model follows the standard."
                 )
         graph = self.graph = request.model.clone()
-        self._pinner = Pinner(options.pin, options.split, request.samples, report)
+        self._pinner = Pinner(options.pin_policy, options.split, request.samples, report)
         driver = Driver(graph, report, self._skip, self._own, after_rule)
         try:
             with timed("rewrite"):
-                rewrite(driver, request.inputs, request.values, self._own, self._pinner)
+                rewrite(driver, request.inputs, request.values, self._own, self._pinner, self._ties)
         except ShapeFault as fault:
             raise request.blame(fault) from None
         graph.graph.name = graph.graph.name or "main"
@@ -127,7 +137,7 @@ class Rewriting:
             raise refusal(
                 obstacles,
                 self._pinner.remarks,
-                pins_are_off=self._options.pin not in ("auto", "all"),
+                pins_are_off=self._options.pin_policy not in ("auto", "all"),
             )
 
     def verify(self, verifier: Verifier) -> None:

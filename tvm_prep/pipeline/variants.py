@@ -1,7 +1,7 @@
 """Several sets of input shapes in one job: the options for each, and one report for all."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from tvm_prep.graph.inputs.request import read_request
 from tvm_prep.graph.inputs.samples import read_samples, read_values
 from tvm_prep.graph.reading import Original
 from tvm_prep.options import Options
-from tvm_prep.report.record import Report, VariantSummary, Verification
+from tvm_prep.report.record import Report, Shapes, VariantSummary, Verification
 
 
 def options_by_variant(original: Original, options: Options) -> list[Options]:
@@ -32,9 +32,20 @@ def options_by_variant(original: Original, options: Options) -> list[Options]:
                 f"{' or '.join(map(title, options.variants))}. "
                 "Add its shapes to `shapes`, or leave the sample out."
             )
+    # A name that `shapes` brings in may be missing from some variants.
+    written = {size for shapes in options.variants for size in _names(shapes.values())}
+    written -= _names(spec.shape or () for spec in declared)
     variants = [
         options.model_copy(
-            update={"shapes": shapes, "samples": tuple(s for s in samples if _fits(s, shapes))}
+            update={
+                "shapes": shapes,
+                "samples": tuple(sample for sample in samples if _fits(sample, shapes)),
+                "dims": {
+                    name: size
+                    for name, size in options.dims.items()
+                    if name not in written - _names(shapes.values())
+                },
+            }
         )
         for shapes in options.variants
     ]
@@ -46,12 +57,12 @@ def title(shapes: Mapping[str, Sequence[Any]]) -> str:
     return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
 
 
-def tensor_shapes(inputs: Sequence[TensorSpec]) -> dict[str, list[int]]:
+def tensor_shapes(inputs: Sequence[TensorSpec]) -> Shapes:
     """What a call's inputs are matched against."""
-    return {s.name: [int(size or 0) for size in s.shape or ()] for s in inputs if s.is_tensor}
+    return {s.name: [size or 0 for size in s.shape or ()] for s in inputs if s.is_tensor}
 
 
-def merged_report(reports: Sequence[Report], shapes: Sequence[dict[str, list[int]]]) -> Report:
+def merged_report(reports: Sequence[Report], shapes: Sequence[Shapes]) -> Report:
     """`stages` are the first variant's. The whole has passed only if every variant has."""
     first = reports[0]
     if len(reports) == 1:
@@ -74,6 +85,10 @@ def merged_report(reports: Sequence[Report], shapes: Sequence[dict[str, list[int
     )
 
 
+def _names(shapes: Iterable[Sequence[Any]]) -> set[str]:
+    return {size for shape in shapes for size in shape if isinstance(size, str)}
+
+
 def _fits(sample: Mapping[str, Any], shapes: Mapping[str, Any]) -> bool:
     return all(
         TensorSpec(name, array.dtype, shapes.get(name)).accepts(array.shape)
@@ -87,7 +102,6 @@ def _check_distinct(original: Original, variants: Sequence[Options]) -> None:
     for number, variant in enumerate(variants, 1):
         try:
             request = read_request(original, variant)
-            request.require_static()
         except InputError as error:
             raise InputError(f"Variant {number} of `shapes`: {error}") from None
         shapes = tensor_shapes(request.inputs)

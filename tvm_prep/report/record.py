@@ -4,6 +4,9 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
+# For each input, a size or the name of an open one on each axis.
+Shapes = dict[str, list[int | str]]
+
 
 @dataclass(frozen=True)
 class Pin:
@@ -24,7 +27,7 @@ class StageSummary:
 
 @dataclass(frozen=True)
 class VariantSummary:
-    shapes: dict[str, list[int]]
+    shapes: Shapes
     stages: list[StageSummary]
 
 

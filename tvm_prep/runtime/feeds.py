@@ -1,14 +1,18 @@
 """Check the inputs of a call. Compiled code trusts them, so nothing wrong may pass."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tvm_prep.errors import InputError
 from tvm_prep.runtime.contents import Contents
-from tvm_prep.runtime.manifest import Value, Variant
+from tvm_prep.runtime.manifest import Value
+from tvm_prep.runtime.shapes import choose_variant
 from tvm_prep.runtime.tensor_types import numpy_type
+
+_REMEMBERED_SHAPES = 64
 
 
 class FeedChecker:
@@ -18,14 +22,29 @@ class FeedChecker:
         self._wrapped = {v.name: v for v in manifest.inputs if not v.type.startswith("tensor")}
         self._tensors = [name for name in self._dtypes if name not in self._wrapped]
         self._fixed = {name: contents.tensor(index) for name, index in manifest.fixed.items()}
-        self._variants = manifest.variants
-        self._by_shapes = {
-            tuple(tuple(variant.shapes[name]) for name in self._tensors): index
-            for index, variant in enumerate(manifest.variants)
-        }
+        self._plain = [(n, self._dtypes[n]) for n in self._tensors if n not in self._fixed]
+        tensors = self._tensors
+
+        @functools.lru_cache(_REMEMBERED_SHAPES)
+        def variant_for(*shapes: tuple[int, ...]) -> int:
+            return choose_variant(manifest, dict(zip(tensors, shapes, strict=True)))
+
+        self._variant_for = variant_for
 
     def check(self, feeds: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], int]:
         """Every input as an array, and the index of the variant that takes their shapes."""
+        # The usual call needs no conversion, and on a small model every microsecond here shows.
+        if type(feeds) is dict and len(feeds) == len(self._plain) == len(self._dtypes):
+            shapes = []
+            for name, dtype in self._plain:
+                if type(array := feeds.get(name)) is not np.ndarray or array.dtype is not dtype:
+                    break
+                shapes.append(array.shape)
+            else:
+                return feeds.copy(), self._variant_for(*shapes)
+        return self._converted(feeds)
+
+    def _converted(self, feeds: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], int]:
         if not isinstance(feeds, Mapping):
             raise InputError(
                 f"The inputs must be a dict of name: array, not {type(feeds).__name__}. "
@@ -37,9 +56,7 @@ class FeedChecker:
             name: self._array(name, feeds[name]) if name in feeds else self._fixed[name]
             for name in self._tensors
         }
-        variant = self._by_shapes.get(tuple(array.shape for array in arrays.values()))
-        if variant is None:
-            raise _wrong_shapes(arrays, self._variants)
+        variant = self._variant_for(*(array.shape for array in arrays.values()))
         for name, value in self._wrapped.items():
             arrays[name] = self._unwrapped(value, feeds.get(name))
         return arrays, variant
@@ -100,22 +117,6 @@ def _converted(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype)
     return cast if dtype.kind == "f" or np.array_equal(cast, array) else array
-
-
-def _wrong_shapes(arrays: dict[str, np.ndarray], variants: Sequence[Variant]) -> InputError:
-    wrong = [
-        name
-        for name, array in arrays.items()
-        if any(list(array.shape) != variant.shapes[name] for variant in variants)
-    ]
-    given = ", ".join(f"{name!r} has shape {list(arrays[name].shape)}" for name in wrong)
-    known = " or ".join(
-        ", ".join(str(variant.shapes[name]) for name in wrong) for variant in variants
-    )
-    return InputError(
-        f"Input {given}, and the model was compiled for {known}. "
-        "Resize or pad the input, or compile again with other `shapes`."
-    )
 
 
 def quoted(names: Any) -> str:

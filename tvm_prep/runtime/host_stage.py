@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tvm_prep.errors import BundleError, InputError
+from tvm_prep.errors import BundleError
 from tvm_prep.runtime.contents import Contents
 from tvm_prep.runtime.host_engines import REFERENCE, onnxruntime_session, reference_session
 from tvm_prep.runtime.manifest import StageEntry
+from tvm_prep.runtime.stage_errors import SizeError
 
 
 class HostStage:
@@ -31,7 +32,7 @@ class HostStage:
                 results = session.run(None, feeds)
         except Exception as error:  # Neither engine's exceptions share a base class.
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ")
-            raise InputError(
+            raise SizeError(
                 f"A host stage cannot take this input: {cause}. "
                 "Check that the original model accepts it."
             ) from None

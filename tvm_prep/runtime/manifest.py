@@ -103,14 +103,23 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class SizeRule:
+    """The sizes that a graph takes on one axis. It only explains a refusal, and causes none."""
+
+    least: int
+    greatest: int | None
+    period: int
+    remainders: list[int]
+
+
+@dataclass(frozen=True)
 class Dimension:
     """An open size. A call outside `least` to `greatest` is refused before anything runs."""
 
     least: int = 0
     greatest: int | None = None
     typical: int = 1
-    rule: list[int] | None = None
-    """What the graph asks of it, to explain a refusal: the arguments of a `range`."""
+    rule: SizeRule | None = None
 
 
 @dataclass(frozen=True)
@@ -217,8 +226,13 @@ def _variant(entry: dict[str, Any]) -> Variant:
         [_record(GuardEntry, guard) for guard in entry.get("guards", ())],
         _stage(entry["fallback"]) if entry.get("fallback") else None,
         _trial(entry["trial"]) if entry.get("trial") else None,
-        {name: _record(Dimension, each) for name, each in entry.get("dims", {}).items()},
+        {name: _dimension(each) for name, each in entry.get("dims", {}).items()},
     )
+
+
+def _dimension(entry: dict[str, Any]) -> Dimension:
+    rule = entry.get("rule") and _record(SizeRule, entry["rule"])
+    return _record(Dimension, entry | {"rule": rule})
 
 
 def _stage(entry: dict[str, Any]) -> StageEntry:

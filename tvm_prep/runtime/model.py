@@ -14,6 +14,7 @@ from tvm_prep.runtime.cpu_features import why_not_runnable
 from tvm_prep.runtime.execution import Execution, StageStarter
 from tvm_prep.runtime.feeds import FeedChecker, quoted
 from tvm_prep.runtime.manifest import ModelMetadata, Value
+from tvm_prep.runtime.shapes import explain_refusal
 from tvm_prep.runtime.stage_errors import SizeError
 
 
@@ -49,11 +50,13 @@ class CompiledModel:
         if run_options is not None:
             raise ConfigError("ONNX Runtime's `run_options` have no meaning here. Pass None.")
         names = self._output_names if output_names is None else self._checked(output_names)
-        execution, values = self._execution(input_feed)
+        if self._obstacle:
+            self._require_runnable()
+        values, variant = self._feeds.check(input_feed)
         try:
-            execution.run(values)
+            self._variants[variant].run(values)
         except SizeError as error:
-            raise InputError(*error.args) from None
+            raise self._explained(error, variant, values) from None
         return [values[name] for name in names]
 
     def time_stages(self, input_feed: Mapping[str, Any]) -> list[float]:
@@ -88,6 +91,12 @@ class CompiledModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the bundle: a new folder, or in one step over an existing bundle."""
         storage.write(self._contents, Path(path))
+
+    def _explained(self, error: SizeError, index: int, values: dict[str, Any]) -> InputError:
+        manifest = self._contents.manifest
+        variant = manifest.variants[index]
+        shapes = {name: values[name].shape for name in variant.shapes}
+        return InputError(f"{explain_refusal(manifest, variant, shapes)} {error}".strip())
 
     def _require_runnable(self) -> None:
         if self._obstacle:

@@ -4,7 +4,7 @@ from tvm_prep.errors import InputError
 
 
 class SizeError(InputError):
-    """Compiled code refused a size or a value. The sizes of the inputs may explain why."""
+    """A stage refused a size or a value. The sizes of the inputs may explain why."""
 
 
 def value_error(cause: str) -> InputError:

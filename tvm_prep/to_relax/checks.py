@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import onnx_ir as ir
 from tvm import tirx
@@ -12,35 +13,89 @@ from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.index_check import index_check
 from tvm_prep.cpu.layout import dense_view
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
-from tvm_prep.graph.limits import MOST_ELEMENTS
+from tvm_prep.graph.limits import LONGEST_AXIS, MOST_ELEMENTS
 from tvm_prep.graph.nodes import describe
 from tvm_prep.ops.indices import indexed_lengths, varying_indices
 from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.sizes.size import Shape, Size, Symbol, limits
 from tvm_prep.to_relax.emitter import Emitter
 
 
-def has_checks(node: ir.Node, sizes: Sizes) -> bool:
-    return node in sizes.conditions or node in sizes.growing or varying_indices(node) is not None
+def has_checks(sizes: Sizes) -> bool:
+    indexes = any(varying_indices(node) is not None for node in sizes.graph)
+    return bool(sizes.conditions or sizes.growing or _ranged(sizes) or indexes)
+
+
+def check_inputs(code: Emitter) -> None:
+    """One kernel, ahead of all others, for the sizes and checks that follow from the inputs'."""
+    sizes, kernel = code.sizes, Kernel("input_sizes")
+    computed = [
+        symbol
+        for symbol in sizes.algebra.named.values()
+        if symbol.kind == "computed"
+        and symbol.origin is sizes.graph
+        and sizes.follows_from_inputs(symbol.size)
+    ]
+    nodes = [node for node in sizes.graph if any(_checks(sizes, node, early=True))]
+    if not (computed or nodes or _ranged(sizes)):
+        return
+    value = code.sizes_in_one_kernel(kernel)
+    for symbol in _ranged(sizes):
+        least, greatest, size = int(symbol.bounds.least), symbol.bounds.greatest, value(symbol.size)
+        failure = f"The size {symbol.name} is outside its range, {least}..{greatest}"
+        kernel.require(tirx.And(size >= least, size <= int(greatest)), failure, ValueError)
+    for node in nodes:
+        _require(kernel, node, *_checks(sizes, node, early=True), value)
+    code.define_sizes(kernel, computed, value)
 
 
 def check_before(code: Emitter, node: ir.Node) -> None:
-    conditions, shapes = code.sizes.conditions.get(node, {}), code.sizes.growing.get(node, [])
+    """What `check_inputs` has to leave until a node is reached."""
+    conditions, shapes = _checks(code.sizes, node, early=False)
     if conditions or shapes:
         kernel = Kernel("check", dense_view([1], "int64"))
-        for slack, failure in conditions.items():
-            holds = code.size_in_kernel(kernel, slack) >= 0
-            kernel.require(holds, f"At {describe(node)}, {failure}", ValueError)
-        for shape in shapes:
-            # In floats, since the product of the sizes is what may overflow.
-            extents = (
-                tirx.max(extent, as_expr(1)).astype("float64") for extent in code.exprs(shape)
-            )
-            fits = functools.reduce(operator.mul, extents) <= tirx.const(MOST_ELEMENTS, "float64")
-            failure = f"The result of {describe(node)} would have over {MOST_ELEMENTS:,} elements"
-            kernel.require(fits, failure, ValueError)
+        _require(kernel, node, conditions, shapes, partial(code.size_in_kernel, kernel))
         code.run_check(kernel)
     if (indices := varying_indices(node)) is not None:
         _check_indices(code, node, indices)
+
+
+def _ranged(sizes: Sizes) -> list[Symbol]:
+    return [
+        symbol
+        for symbol in sizes.algebra.named.values()
+        if symbol in sizes.inputs and limits(symbol.size) != (0, LONGEST_AXIS)
+    ]
+
+
+def _checks(sizes: Sizes, node: ir.Node, early: bool) -> tuple[dict[Size, str], list[Shape]]:
+    """A node's conditions and growing shapes: those that the inputs decide, or else the others."""
+
+    def is_due(*parts: Size) -> bool:
+        return early == (node.graph is sizes.graph and all(map(sizes.follows_from_inputs, parts)))
+
+    conditions = sizes.conditions.get(node, {})
+    return (
+        {slack: failure for slack, failure in conditions.items() if is_due(slack)},
+        [shape for shape in sizes.growing.get(node, []) if is_due(*shape)],
+    )
+
+
+def _require(
+    kernel: Kernel,
+    node: ir.Node,
+    conditions: Mapping[Size, str],
+    shapes: Sequence[Shape],
+    value: Callable[[Size], Expr],
+) -> None:
+    for slack, failure in conditions.items():
+        kernel.require(value(slack) >= 0, f"At {describe(node)}, {failure}", ValueError)
+    for shape in shapes:
+        # In floats, since the product of the sizes is what may overflow.
+        extents = (tirx.max(value(extent), as_expr(1)).astype("float64") for extent in shape)
+        fits = functools.reduce(operator.mul, extents) <= tirx.const(MOST_ELEMENTS, "float64")
+        failure = f"The result of {describe(node)} would have over {MOST_ELEMENTS:,} elements"
+        kernel.require(fits, failure, ValueError)
 
 
 def _check_indices(code: Emitter, node: ir.Node, indices: ir.Value) -> None:

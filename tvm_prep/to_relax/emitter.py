@@ -1,6 +1,7 @@
 """Writing a Relax function from the importer's bindings and from ours."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +15,7 @@ from tvm_prep.cpu.emit.portable import CompositeCalls, ResultType
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.composite import Composite
 from tvm_prep.cpu.layout import Storage, View, dense_view
-from tvm_prep.cpu.tir_sizes import Expr, size_of
+from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
 from tvm_prep.graph.limits import LONGEST_AXIS
 from tvm_prep.ops.sizes.algebra import inline_symbols, tensors_read
 from tvm_prep.ops.sizes.facts import Sizes
@@ -175,11 +176,43 @@ class Emitter:
                 self._defined.add(symbol)
                 self._compute_size(symbol)
 
+    def sizes_in_one_kernel(self, kernel: Kernel) -> Callable[[Size], Expr]:
+        """How a kernel gets sizes that read no tensor, with no other kernel ahead of it."""
+
+        @functools.cache
+        def leaf(symbol: Symbol) -> Expr:
+            if symbol.kind != "computed":
+                return self._dimensions.variable(symbol)
+            return _checked_extent(kernel, value(symbol.operands[0]))
+
+        def value(size: Size) -> Expr:
+            return kernel.let(as_expr(size, leaf, kernel.let))
+
+        return value
+
+    def define_sizes(
+        self, kernel: Kernel, symbols: Sequence[Symbol], value: Callable[[Size], Expr]
+    ) -> None:
+        """Run a kernel that has no output yet, and give the variables of `symbols` its values."""
+        self._defined.update(symbols)
+        found = {self._dimensions.variable(symbol): value(symbol.size) for symbol in symbols}
+        self.name_values(kernel, found or {tirx.Var("checked", "int64"): as_expr(0)})
+
+    def name_values(self, kernel: Kernel, values: Mapping[Expr, Expr]) -> None:
+        """Run a kernel that has no output yet. Each new variable gets its value from it."""
+        kernel.outputs = (dense_view([len(values)], "int64"),)
+        for place, value in enumerate(values.values()):
+            kernel.store(kernel.output, [place], value)
+        self.name_sizes(self.launch(kernel), *values)
+
     def _compute_size(self, symbol: Symbol) -> None:
-        kernel = Kernel("size", dense_view([1], "int64"))
-        size = self.size_in_kernel(kernel, symbol.operands[0])
-        kernel.require(size >= 0, "A size that the model computes is negative", ValueError)
-        too_long = f"A size that the model computes exceeds {LONGEST_AXIS:,}"
-        kernel.require(size <= LONGEST_AXIS, too_long, ValueError)
-        kernel.store(kernel.output, [0], size)
-        self.name_sizes(self.launch(kernel), self._dimensions.variable(symbol))
+        kernel = Kernel("size")
+        size = _checked_extent(kernel, self.size_in_kernel(kernel, symbol.operands[0]))
+        self.name_values(kernel, {self._dimensions.variable(symbol): size})
+
+
+def _checked_extent(kernel: Kernel, size: Expr) -> Expr:
+    kernel.require(size >= 0, "A size that the model computes is negative", ValueError)
+    too_long = f"A size that the model computes exceeds {LONGEST_AXIS:,}"
+    kernel.require(size <= LONGEST_AXIS, too_long, ValueError)
+    return size

@@ -19,7 +19,7 @@ from tvm_prep.ops.sizes.size import Bounds
 from tvm_prep.report.faults import first_line, own_work
 from tvm_prep.report.trace import dump, timed
 from tvm_prep.to_relax import conversions
-from tvm_prep.to_relax.checks import check_before, has_checks
+from tvm_prep.to_relax.checks import check_before, check_inputs, has_checks
 from tvm_prep.to_relax.conversions import shaping
 from tvm_prep.to_relax.conversions.table import CONVERSIONS
 from tvm_prep.to_relax.dimensions import Dimensions
@@ -58,7 +58,7 @@ def to_relax(
                 raise
             raise _refusal(model, f"{where}: {first_line(error)[:300]}") from error
         count, is_whole = len(model.graph.inputs), flat.outputs == list(model.graph.outputs)
-        checked = any(has_checks(node, sizes) for node in model.graph)
+        checked = has_checks(sizes)
         if len(flat.inputs) != count or not is_whole or checked or origins is not None:
             module = relax.transform.ToNonDataflow()(module)
             code = Emitter(module, flat, sizes, dimensions)
@@ -88,6 +88,8 @@ def _with_holes_filled(
     imported: tvm.IRModule, model: ir.Model, flat: FlatGraph, code: Emitter
 ) -> tvm.IRModule:
     main, count = imported["main"], len(model.graph.inputs)
+    with own_work("check the sizes of the inputs"):
+        check_inputs(code)
     results = _emit_graph(code, model.graph, flat)
     result = code.emit(results[0] if len(results) == 1 else relax.Tuple(results))
     parameters = [*main.params[:count], *main.params[len(flat.inputs) :]]
@@ -114,10 +116,9 @@ def _emit_graph(code: Emitter, graph: ir.Graph, flat: FlatGraph) -> list[RelaxEx
 def _emit_node(code: Emitter, node: ir.Node, flat: FlatGraph) -> None:
     sizes = code.sizes
     check_before(code, node)
-    for index, value in enumerate(node.inputs):
+    for index in range(len(node.inputs)):
         if (shape := sizes.stretched.get((node, index))) is not None:
-            stretched = shaping.stretch(code, node, code.tensor(value), sizes.ranked(value), shape)
-            code.fill((node, index), stretched)
+            code.fill((node, index), shaping.stretch(code, node, index, shape))
     if node not in flat.holes:
         for value in (value for value in node.outputs if value in flat.inputs):
             code.shape(value)

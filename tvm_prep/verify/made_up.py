@@ -1,7 +1,7 @@
 """Seeded inputs for verifying a model that came with no samples."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,20 @@ from tvm_prep.graph.nodes import dims_of
 from tvm_prep.ops.record import Trait
 from tvm_prep.ops.table import has_trait, record_of
 
-# Sizes for open dimensions, as (first axis, other axes). Networks that downsample need the last.
-_OPEN_SIZES = ((2, 5), (2, 2), (2, 32), (2, 224))
-_SEQUENCE_LENGTH = 3
+_SEQUENCE_LENGTH, _OTHER_SIZE = 3, 5
 _BYTES_FOR_EACH_ELEMENT = 12  # Noise is drawn in float64, and then narrowed.
-_MOST_ELEMENTS_WHEN_OPEN = 1 << 24
 
 
 def made_up_inputs(
-    inputs: Sequence[TensorSpec], values: Mapping[str, np.ndarray], prepared: ir.Model
+    inputs: Sequence[TensorSpec],
+    values: Mapping[str, np.ndarray],
+    prepared: ir.Model,
+    candidates: Iterable[Mapping[str, int]],
 ) -> Iterator[dict[str, np.ndarray]]:
-    """Candidate feeds, the most searching first. The caller takes one that the model can run."""
+    """Feeds at each of the `candidates` for the open sizes. The caller takes one that runs."""
     graph_inputs = {value.name: value for value in prepared.graph.inputs}
-    for shapes in _candidate_shapes(inputs):
+    for sizes in candidates:
+        shapes = [_shape(spec, sizes) for spec in inputs]
         if (count := sum(map(math.prod, shapes))) * _BYTES_FOR_EACH_ELEMENT > _usable_memory():
             raise InputError(
                 f"The inputs would have {count:,} elements, which is too many to verify in this "
@@ -43,21 +44,9 @@ def made_up_inputs(
             }
 
 
-def _candidate_shapes(inputs: Sequence[TensorSpec]) -> Iterator[list[list[int]]]:
-    leading = {spec.shape[0] for spec in inputs if spec.shape}
-    tried: list[list[list[int]]] = []
-    for first, other in _OPEN_SIZES:
-        shapes = [
-            [
-                n if isinstance(n, int) else first if n in leading else other
-                for n in spec.shape or ()
-            ]
-            for spec in inputs
-        ]
-        too_large = tried and sum(map(math.prod, shapes)) > _MOST_ELEMENTS_WHEN_OPEN
-        if shapes not in tried and not too_large:
-            tried.append(shapes)
-            yield shapes
+def _shape(spec: TensorSpec, sizes: Mapping[str, int]) -> list[int]:
+    """The symbols of a sequence or an optional input are not among the `sizes`."""
+    return [n if isinstance(n, int) else sizes.get(str(n), _OTHER_SIZE) for n in spec.shape or ()]
 
 
 def _made_up(

@@ -40,8 +40,14 @@ class Kernel:
 
     def load(self, view: View, index: Sequence[Expr], lanes: int = 1, axis: int = -1) -> Expr:
         """`lanes` elements along `axis`. A broadcast axis gives one scalar."""
-        if lanes > 1 and view.strides[axis] == 0:
+        if lanes > 1 and (stride := view.strides[axis]) == 0:
             lanes = 1
+        elif lanes > 1 and limits(stride) == (0, 1):
+            # The axis may be broadcast at run time. A branch is far cheaper than a gather.
+            buffer, at = self._locate(view, index, 1, axis)
+            vector = tirx.BufferLoad(buffer, [*at[:-1], _span(at[-1], lanes)])
+            single = widen(tirx.BufferLoad(buffer, at), lanes)
+            return tirx.if_then_else(as_expr(stride) > 0, vector, single)
         return tirx.BufferLoad(*self._locate(view, index, lanes, axis))
 
     def store(

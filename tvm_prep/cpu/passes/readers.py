@@ -206,13 +206,25 @@ def _pool(graph: Graph, call: RelaxCall) -> Reading:
             at = window.position(np.arange(extent)[:, None], np.arange(window.size))
             before, after = (window.before, window.after) if attrs.count_include_pad else (0, 0)
             inside = ((at >= -before) & (at < limit + after)).sum(axis=1)
-        else:
+        elif attrs.count_include_pad:
             return Declined("its divisor depends on a run-time size")
+        else:
+            return _open_average(graph, data, output, windows)
         counts = counts[..., None] * np.maximum(inside, 1).astype(np.float32)
     total = graph.add(
         Anchor([data], output, "avg_pool", partial(channelwise.sum_pool, windows=windows))
     )
     return graph.elementwise(lambda _, v: v[0] / v[1], total, Tensor.constant(counts))
+
+
+def _open_average(graph: Graph, data: Tensor, output: Tensor, windows: list[Window]) -> Tensor:
+    """Each window's divisor is its sum over a picture of ones."""
+    plan, shape = partial(channelwise.sum_pool, windows=windows), (1, 1, *data.shape[2:])
+    one = Tensor.constant(np.ones((), np.float32))
+    ones = graph.alias(one, shape, lambda view: view.broadcast(shape))
+    counts = graph.add(Anchor([ones], Tensor((1, 1, *output.shape[2:]), "float32"), "count", plan))
+    total = graph.add(Anchor([data], output, "avg_pool", plan))
+    return graph.elementwise(lambda _, v: v[0] / tirx.max(v[1], real(1)), total, counts)
 
 
 def _reduced(graph: Graph, source: Tensor, reducer: reduction.Reducer, axes: list[int]) -> Tensor:

@@ -1,8 +1,9 @@
 """A model together with what the user said about its inputs, checked against each other."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,13 @@ from tvm_prep.graph.inference import ShapeFault, forget_shapes, infer_graph
 from tvm_prep.graph.inputs.interface import TensorSpec, check_names, shape_text
 from tvm_prep.graph.inputs.optionals import with_required_inputs
 from tvm_prep.graph.inputs.samples import read_samples, read_values
-from tvm_prep.graph.inputs.shapes import open_dims, resolve_sequence, resolve_shapes
+from tvm_prep.graph.inputs.shapes import (
+    OpenSize,
+    narrowed,
+    open_dims,
+    resolve_sequence,
+    resolve_shapes,
+)
 from tvm_prep.graph.limits import excess
 from tvm_prep.graph.reading import Original
 from tvm_prep.options import Options
@@ -26,20 +33,35 @@ class Request:
     inputs: list[TensorSpec]
     values: dict[str, np.ndarray]
     samples: list[dict[str, np.ndarray]]
+    open_sizes: dict[str, OpenSize]
+    """For each symbol in the tensors of `inputs`."""
+
+    def tied_as(self, graph: ir.Graph) -> "Request":
+        """The request with the symbols of a rewritten graph, in which some have become one."""
+        inputs, sizes = [], dict[str, OpenSize]()
+        for spec, value in zip(self.inputs, graph.inputs, strict=True):
+            shape = TensorSpec.of(value).shape if spec.is_tensor else spec.shape
+            for old, new in zip(spec.shape or (), shape or (), strict=True):
+                if spec.is_tensor and isinstance(old, str) and isinstance(new, str):
+                    sizes[new] = narrowed(
+                        sizes.get(new, self.open_sizes[new]), self.open_sizes[old]
+                    )
+            inputs.append(replace(spec, shape=shape))
+        return replace(self, inputs=inputs, open_sizes=sizes)
+
+    def sizes_in(self, feeds: Mapping[str, Any]) -> dict[str, int]:
+        """What each symbol is in these inputs."""
+        return {
+            symbol: size
+            for spec in self.inputs
+            if spec.is_tensor
+            for symbol, size in zip(spec.shape or (), feeds[spec.name].shape, strict=True)
+            if isinstance(symbol, str)
+        }
 
     @property
     def open_dims(self) -> list[str]:
         return open_dims(self.declared, self.inputs)
-
-    def require_static(self) -> None:
-        if self.open_dims:
-            # Asking for sizes would only lead the user to the same fault by a longer way.
-            if (fault := _fault_at(self.model, self.inputs)) and _fault_at(self.model):
-                raise self.blame(fault)
-            raise InputError(
-                f"These input dimensions have no size: {', '.join(self.open_dims)}. Give them one "
-                "with `shapes` (--shape NAME:1,3,48,320), `dims` or a sample."
-            )
 
     def reference(self) -> ir.Model:
         """The original model, free of the annotations that could stop it running on our inputs."""
@@ -119,11 +141,16 @@ def read_request(original: Original, options: Options) -> Request:
     )
     samples = read_samples(options.samples, declared, values)
     tensors = [spec for spec in declared if spec.is_tensor]
-    resolved = iter(
-        resolve_shapes(
-            tensors, shapes, options.dims, samples or [values], lambda: _fault_at(model) is not None
-        )
+    frozen = [spec.name for spec in tensors if options.freeze or spec.name in values]
+    sized, open_sizes = resolve_shapes(
+        tensors,
+        shapes,
+        options.dims,
+        samples or [values],
+        frozen,
+        lambda: _fault_at(model) is not None,
     )
+    resolved = iter(sized)
     inputs = [
         next(resolved) if spec.is_tensor else resolve_sequence(spec, shapes.get(spec.name), samples)
         for spec in declared
@@ -134,7 +161,7 @@ def read_request(original: Original, options: Options) -> Request:
                 raise InputError(
                     f"Input {spec.name!r} would have {too_much}. Give it a smaller shape."
                 )
-    return Request(model, declared, inputs, values, samples)
+    return Request(model, declared, inputs, values, samples, open_sizes)
 
 
 def _with_new_defaults(original: Original, options: Options) -> ir.Model:

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,45 @@ import numpy as np
 from tvm_prep.errors import InputError
 from tvm_prep.graph.inputs.interface import Dims, TensorSpec, shape_text
 from tvm_prep.graph.names import fresh_name
-from tvm_prep.options import did_you_mean
+from tvm_prep.options import did_you_mean, size_range
+
+
+@dataclass(frozen=True)
+class OpenSize:
+    """What the model and the user say about one symbol."""
+
+    family: str
+    """Symbols that had one name. They need not be equal, but are likely to be."""
+    least: int = 0
+    greatest: int | None = None
+
+    def holds(self, size: int) -> bool:
+        return self.least <= size and (self.greatest is None or size <= self.greatest)
 
 
 def resolve_shapes(
     declared: Sequence[TensorSpec],
     shapes: Mapping[str, Dims],
-    dims: Mapping[str, int],
+    dims: Mapping[str, int | str],
     examples: Sequence[Mapping[str, np.ndarray]],
+    frozen: Collection[str],
     may_change_rank: Callable[[], bool],
-) -> list[TensorSpec]:
-    """The inputs with every dimension a size or a symbol that TVM reads as one name."""
-    wanted = [_wanted(spec, shapes.get(spec.name), examples, may_change_rank) for spec in declared]
+) -> tuple[list[TensorSpec], dict[str, OpenSize]]:
+    """The inputs with every dimension a size or a symbol that TVM reads as one name.
+
+    The `examples` give sizes only to the `frozen` inputs.
+    """
+    fixed = {name: size for name, size in dims.items() if isinstance(size, int)}
+    ranges = {name: ends for name, size in dims.items() if (ends := size_range(size))}
+    wanted = [
+        _wanted(
+            spec,
+            shapes.get(spec.name),
+            _seen(spec, examples, spec.name in frozen, ranges),
+            may_change_rank,
+        )
+        for spec in declared
+    ]
     symbols = _symbols([*declared, *wanted])
     for symbol in dims:
         if symbol not in symbols:
@@ -30,7 +57,7 @@ def resolve_shapes(
                 f"dims names {symbol!r}, which is no dimension of an input. "
                 f"{did_you_mean(symbol, symbols)} Use `shapes` for a dimension with no name."
             )
-    bound = _bindings(declared, wanted, shapes, dims)
+    bound = _bindings(declared, wanted, shapes, fixed)
     resolved = [
         replace(spec, shape=tuple(bound.get(size, size) for size in spec.shape or ()))
         for spec in wanted
@@ -43,7 +70,41 @@ def resolve_shapes(
                     f"{shape_text(example[spec.name].shape)}, but it must be "
                     f"{shape_text(spec.shape)}. Change it, or the `shapes` and `dims` options."
                 )
-    return _with_plain_symbols(resolved)
+    own, sizes = _with_own_symbols(resolved, shapes)
+    for old, named, new in zip(declared, resolved, own, strict=True):
+        seen_shapes = [each[new.name].shape for each in examples if new.name in each]
+        for names in (old.shape, named.shape):
+            _apply_ranges(names or (), new, seen_shapes, ranges, sizes)
+    return own, sizes
+
+
+def _apply_ranges(
+    names: Dims,
+    spec: TensorSpec,
+    seen: Sequence[tuple[int, ...]],
+    ranges: Mapping[str, tuple[int, int | None]],
+    sizes: dict[str, OpenSize],
+) -> None:
+    """Narrow `sizes` to the ranges of the `names` that one input's axes go by."""
+    shape = spec.shape or ()
+    for axis, name in enumerate(names if len(names) == len(shape) else ()):
+        if not isinstance(name, str) or name not in ranges:
+            continue
+        allowed, symbol = OpenSize(name, *ranges[name]), shape[axis]
+        for size in [symbol] if isinstance(symbol, int) else [each[axis] for each in seen]:
+            if not allowed.holds(size):
+                raise InputError(
+                    f"`shapes` or a sample makes {name!r} {size} in input {spec.name!r}, which is "
+                    "outside its range in `dims`. Make them agree."
+                )
+        if isinstance(symbol, str):
+            sizes[symbol] = narrowed(sizes[symbol], allowed)
+
+
+def narrowed(size: OpenSize, other: OpenSize) -> OpenSize:
+    """`size`, within the range of `other` too."""
+    ends = [end for end in (size.greatest, other.greatest) if end is not None]
+    return replace(size, least=max(size.least, other.least), greatest=min(ends, default=None))
 
 
 def resolve_sequence(
@@ -68,11 +129,10 @@ def resolve_sequence(
 def _wanted(
     spec: TensorSpec,
     given: Dims | None,
-    examples: Sequence[Mapping[str, np.ndarray]],
+    seen: Dims | None,
     may_change_rank: Callable[[], bool],
 ) -> TensorSpec:
     """One input's shape from what is said about that input alone."""
-    seen = _common([example[spec.name].shape for example in examples if spec.name in example], spec)
     if any(isinstance(size, tuple) for size in given or ()):
         raise InputError(f"Input {spec.name!r} is a tensor. Give `shapes` one shape for it.")
     source, shape = ("shapes", given) if given is not None else ("A sample", seen)
@@ -98,13 +158,25 @@ def _wanted(
     )
 
 
-def _common(seen: list[tuple[int, ...]], spec: TensorSpec) -> Dims | None:
-    """The sizes on which all samples agree."""
+def _seen(
+    spec: TensorSpec,
+    examples: Sequence[Mapping[str, np.ndarray]],
+    frozen: bool,
+    ranged: Collection[str],
+) -> Dims | None:
+    """The sizes on which all examples agree, but for those that are to stay open."""
+    seen = [example[spec.name].shape for example in examples if spec.name in example]
     if not seen:
         return None
     if len({len(shape) for shape in seen}) > 1:
         raise InputError(f"The samples differ in the rank of input {spec.name!r}. Make them agree.")
-    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*seen, strict=True))
+    names = spec.shape if spec.shape and len(spec.shape) == len(seen[0]) else [None] * len(seen[0])
+    return tuple(
+        sizes[0]
+        if len(set(sizes)) == 1 and (isinstance(name, int) or (frozen and name not in ranged))
+        else None
+        for name, *sizes in zip(names, *seen, strict=True)
+    )
 
 
 def _symbols(specs: Sequence[TensorSpec]) -> list[str]:
@@ -138,27 +210,35 @@ def _bindings(
     return dict([*agreed.items(), *dims.items()])
 
 
-def _with_plain_symbols(specs: list[TensorSpec]) -> list[TensorSpec]:
-    """TVM reads `batch-size` as a subtraction, and takes all unnamed dimensions for one."""
-    plain = {symbol: symbol for symbol in _symbols(specs) if symbol.isidentifier()}
-    taken = set(plain)
+def _with_own_symbols(
+    specs: list[TensorSpec], shapes: Mapping[str, Dims]
+) -> tuple[list[TensorSpec], dict[str, OpenSize]]:
+    """Give each open axis a symbol of its own, unless the user's `shapes` name two alike.
 
-    def symbol_for(key: str) -> str:
-        name = re.sub(r"\W", "_", key)
-        taken.add(name := fresh_name(name if name.isidentifier() else f"_{name}", taken))
-        return name
+    Exporters give unrelated axes one name. TVM also reads `batch-size` as a subtraction.
+    """
+    written = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
+    taken = {symbol for symbol in _symbols(specs) if symbol.isidentifier()}
+    sizes = {name: OpenSize(name) for name in _symbols(specs) if name in written}
 
     def dimension(spec: TensorSpec, axis: int, size: int | str | None) -> int | str:
-        if size is None:
-            return symbol_for(f"{spec.name}_dim{axis}")
-        if isinstance(size, str) and size not in plain:
-            plain[size] = symbol_for(size)
-        return plain[size] if isinstance(size, str) else size
+        if isinstance(size, int):
+            return size
+        given = shapes.get(spec.name, ())
+        if size is not None and given[axis : axis + 1] == (size,):
+            return size
+        symbol = family = size or f"{spec.name}_dim{axis}"
+        if size not in taken or size in sizes:
+            plain = re.sub(r"\W", "_", family)
+            taken.add(symbol := fresh_name(plain if plain.isidentifier() else f"_{plain}", taken))
+        sizes[symbol] = OpenSize(family)
+        return symbol
 
-    return [
+    own = [
         replace(spec, shape=tuple(dimension(spec, *item) for item in enumerate(spec.shape or ())))
         for spec in specs
     ]
+    return own, {symbol: sizes[symbol] for symbol in _symbols(own)}
 
 
 def open_dims(declared: Sequence[TensorSpec], resolved: Sequence[TensorSpec]) -> list[str]:

@@ -6,9 +6,12 @@ import onnx_ir as ir
 from tvm_prep.graph.nodes import (
     attribute,
     constant,
+    dims_of,
     dtype_of,
+    made_by,
     operand,
     required,
+    static_shape,
 )
 from tvm_prep.ops.families.common import (
     float32_only,
@@ -27,26 +30,55 @@ from tvm_prep.ops.record import (
     when_open,
 )
 from tvm_prep.ops.sizes.facts import Sizes
+from tvm_prep.ops.sizes.size import Size, is_static, typical
+
+_FINEST_EXACT_SCALE = 64
+
+
+def resize_scales(node: ir.Node) -> list[np.floating | None] | None:
+    """The scale of each listed axis, with None for one that is computed. None if it has `sizes`."""
+    scales = operand(node, 2)
+    if scales is None or dims_of(scales) == [0]:
+        return None
+    # Exporters put constant ones for the batch and the channels ahead of what they compute.
+    joined, found = made_by(scales, "Concat"), list[np.floating | None]()
+    for part in joined.inputs if joined else [scales]:
+        known, (length,) = constant(part), dims_of(part) or [None]
+        if length is None:
+            return [None] * len(attribute(node, "axes", dims_of(node.inputs[0]) or ()))
+        found += [None] * length if known is None else list(known)
+    return found
 
 
 def _resize(sizes: Sizes, node: ir.Node) -> OutputShapes:
-    shape = input_shape(sizes, node)
+    shape, algebra = input_shape(sizes, node), sizes.algebra
     axes = attribute(node, "axes", range(len(shape)))
-    scales, targets = constant(operand(node, 2)), sizes.elements(operand(node, 3))
-    if targets and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
+    if (scales := resize_scales(node)) is not None:
+        for axis, scale in zip(axes, scales, strict=True):
+            shape[axis] = _scaled(sizes, shape[axis], scale)
+    elif not (targets := sizes.elements(operand(node, 3))):
+        return None
+    elif attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
         for axis, target in zip(axes, targets, strict=True):
             shape[axis] = target
-    elif scales is not None and scales.size:
-        for axis, scale in zip(axes, scales, strict=True):
-            if not scale % 1:
-                shape[axis] *= int(scale)
-            elif isinstance(shape[axis], int):
-                shape[axis] = int(scale * scales.dtype.type(shape[axis]))
-            else:
-                shape[axis] = sizes.algebra.fresh()
-    else:
+    elif is_static([*targets, *(shape[axis] for axis in axes)]):
         return None
+    else:
+        for axis, target in zip(axes, targets, strict=True):
+            shape[axis] = algebra.fresh(about=typical(target))
     return [shape]
+
+
+def _scaled(sizes: Sizes, length: Size, scale: np.floating | None) -> Size:
+    """Runtimes multiply in float32, which is exact for the scales with a short binary fraction."""
+    if scale is None:
+        return sizes.algebra.fresh(about=typical(length))
+    numerator, denominator = float(scale).as_integer_ratio()
+    if isinstance(length, int) and denominator > 1:
+        return int(scale * type(scale)(length))
+    if denominator <= _FINEST_EXACT_SCALE:
+        return length * numerator // denominator
+    return sizes.algebra.fresh(about=int(typical(length) * scale))
 
 
 def _importer_misreads(node: ir.Node, sizes: Sizes) -> bool:
@@ -69,7 +101,20 @@ def _roi_align(sizes: Sizes, node: ir.Node) -> OutputShapes:
     return [[count, input_shape(sizes, node)[1], height, width]]
 
 
-def _plain_resize(node: ir.Node) -> str | None:
+def _refused_resize(node: ir.Node) -> str | None:
+    """With fixed sizes the rules bring it to the plain form. With open ones we convert it."""
+    steering = (value for value in node.inputs[2:] if value is not None)
+    if static_shape(node.inputs[0]) is not None and all(constant(v) is not None for v in steering):
+        return unplain_resize(node)
+    dtype = required(node, 0).dtype
+    blends = attribute(node, "mode", "nearest") != "nearest"
+    return (
+        "it interpolates integers" if blends and dtype and not dtype.is_floating_point() else None
+    )
+
+
+def unplain_resize(node: ir.Node) -> str | None:
+    """What keeps a Resize from being the one form that TVM's importer gets right."""
     scales, mode = constant(operand(node, 2)), attribute(node, "mode", "nearest")
     if scales is None or operand(node, 3) is not None or "axes" in node.attributes:
         return "`sizes` or `axes`"
@@ -97,12 +142,12 @@ define(
         imported=True,
         steering={
             1: ("roi", Need.CONSTANT),
-            2: ("scales", Need.CONSTANT),
-            3: ("sizes", Need.CONSTANT),
+            2: ("scales", Need.SIZES),
+            3: ("sizes", Need.SIZES),
         },
         converted=_importer_misreads,
         shape=_resize,
-        refuses=[_plain_resize],
+        refuses=[_refused_resize],
     ),
 )
 define(

@@ -27,7 +27,7 @@ from tvm_prep.ops.record import (
 )
 from tvm_prep.ops.sizes.contents import exact_content, moved_elements
 from tvm_prep.ops.sizes.facts import Sizes
-from tvm_prep.ops.sizes.size import Size, Symbolic, exact_quotient, product
+from tvm_prep.ops.sizes.size import Size, Symbolic, exact_quotient, ordered_terms, product
 
 
 def _reshape(sizes: Sizes, node: ir.Node) -> OutputShapes:
@@ -40,7 +40,9 @@ def _reshape(sizes: Sizes, node: ir.Node) -> OutputShapes:
         sizes.require(node, dim + 1, "the shape has a size below -1")
     given = product(algebra.choose(dim, 1, dim) for dim in target)
     rest = algebra.floordiv(product(shape), given)
-    return [[algebra.choose(dim, rest, dim) for dim in target]]
+    result = [algebra.choose(dim, rest, dim) for dim in target]
+    sizes.require_equal(node, product(shape), product(result), "the elements do not fill the shape")
+    return [result]
 
 
 def _copying_zero(
@@ -48,7 +50,7 @@ def _copying_zero(
 ) -> Size:
     """One size of a Reshape's target, in which 0 stands for the input's size on that axis."""
     algebra, dim = sizes.algebra, target[axis]
-    if axis >= len(shape):
+    if axis >= len(shape) or _is_zero_only_with(dim, shape[axis]):
         return dim
     others = [shape[axis], *target[:axis], *target[axis + 1 :]]
     is_size = isinstance(dim, Symbolic) and algebra.bounds(dim)[0] >= 0
@@ -61,6 +63,13 @@ def _copying_zero(
         sizes.require(node, dim - 1, "the elements do not fill the shape")
         return dim
     return algebra.if_equal(dim, 0, shape[axis], dim)
+
+
+def _is_zero_only_with(dim: Size, own: Size) -> bool:
+    """Whether `own` is 0 wherever `dim` is, as with a batch that is merged with the heads."""
+    if isinstance(dim, int) or len(terms := ordered_terms(dim)) > 1:
+        return False
+    return all(exact_quotient(own, symbol.size) is not None for symbol in terms[0][0])
 
 
 def _when_open_or_scalar(node: ir.Node, sizes: Sizes) -> bool:
@@ -77,7 +86,11 @@ def _expand(sizes: Sizes, node: ir.Node) -> OutputShapes:
     target = sizes.elements(node.inputs[1])
     if target is None:
         return None
-    return [sizes.broadcast(node, [sizes.ranked(node.inputs[0]), sizes.extents(node, target)])]
+    operands = [sizes.ranked(node.inputs[0]), sizes.extents(node, target)]
+    joined = sizes.broadcast(node, operands)
+    for index, own in enumerate(operands):
+        sizes.require_broadcast(node, index, own, joined)
+    return [joined]
 
 
 def _constant_of_shape(sizes: Sizes, node: ir.Node) -> OutputShapes:

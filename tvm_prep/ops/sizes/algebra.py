@@ -37,10 +37,10 @@ class Algebra:
         symbol = Symbol("given", origin=name, name=name, bounds=bounds or Bounds())
         return self.named.setdefault(name, symbol).size
 
-    def fresh(self, at_most: Size = LONGEST_AXIS) -> Size:
+    def fresh(self, at_most: Size = LONGEST_AXIS, about: int = Bounds().typical) -> Size:
         """A size that equals no other."""
         greatest = max(min(self.bounds(at_most)[1], LONGEST_AXIS), 0)
-        return self.given(self._new_name(), Bounds(greatest=greatest))
+        return self.given(self._new_name(), Bounds(greatest=greatest, typical=about))
 
     def read(self, tensor: ir.Value, position: int) -> Size:
         """An element of a tensor of integers."""
@@ -50,7 +50,7 @@ class Algebra:
 
     def extent(self, value: Size, scope: Hashable) -> Size:
         """`value` as the length of an axis. `scope` is the graph that needs it, and computes it."""
-        if not _needs_kernel(value):
+        if not needs_kernel(value):
             return value
         if (value, scope) not in self._computed:
             name, bounds = self._new_name(), Bounds(typical=typical(value))
@@ -72,6 +72,13 @@ class Algebra:
         low = max(low, self._floors.get(rest, -math.inf))
         high = min(high, -self._floors.get(-rest, -math.inf))
         return low + offset, high + offset
+
+    def are_equal(self, a: Size, b: Size) -> bool:
+        return self.bounds(a - b) == (0, 0)
+
+    def may_be_one(self, value: Size) -> bool:
+        low, high = self.bounds(value)
+        return low <= 1 <= high and multiple_of(value) == 1
 
     def choose(self, test: Size, if_negative: Size, otherwise: Size) -> Size:
         low, high = self.bounds(test)
@@ -131,6 +138,11 @@ def inline_symbols(value: Size) -> Iterator[Symbol]:
                 waiting += [inner for operand in symbol.operands for inner in symbols_of(operand)]
 
 
+def root_symbols(value: Size) -> set[Symbol]:
+    """The symbols that `value` follows from, and that follow from no other."""
+    return {root for symbol in symbols_of(value) for root in symbol.roots}
+
+
 def place_read(symbol: Symbol) -> tuple[ir.Value, int]:
     """The tensor and the position of a `read` symbol."""
     return cast(tuple[ir.Value, int], symbol.origin)
@@ -141,6 +153,6 @@ def tensors_read(value: Size) -> list[ir.Value]:
     return [place_read(symbol)[0] for symbol in inline_symbols(value) if symbol.kind == "read"]
 
 
-def _needs_kernel(value: Size) -> bool:
+def needs_kernel(value: Size) -> bool:
     """TVM's shapes cannot read a tensor, and choices within choices would swamp it."""
     return any(symbol.kind in ("read", "choose") for symbol in inline_symbols(value))

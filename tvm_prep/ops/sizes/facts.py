@@ -7,22 +7,31 @@ import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.graph.nodes import constant
-from tvm_prep.ops.sizes.algebra import Algebra, tensors_read
-from tvm_prep.ops.sizes.size import Shape, Size, as_size, is_static, static
+from tvm_prep.ops.sizes.algebra import Algebra, root_symbols, tensors_read
+from tvm_prep.ops.sizes.size import Shape, Size, Symbol, as_size, is_static, static
 
 # Elements are followed through tensors up to this size: a Pad's amounts for 16 axes.
 LARGEST_CONTENT = 32
+_MISMATCH = "the shapes do not match"
 
 
 class Sizes:
-    def __init__(self) -> None:
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        """The main one, whose nodes always run."""
         self.algebra = Algebra()
+        self.inputs: set[Symbol] = set()
+        """The symbols in the shapes of its inputs."""
         self.shapes: dict[ir.Value, Shape | None] = {}
         """None where not even the rank is known, and for what is not a tensor."""
         self.contents: dict[ir.Value, np.ndarray] = {}
         """The elements of small tensors that are computed from sizes."""
         self.stretched: dict[tuple[ir.Node, int], Shape] = {}
         """Operands that must be broadcast to this shape first, as TVM cannot see that they fit."""
+        self.repeated: set[tuple[ir.Node, int, int]] = set()
+        """The axes of those that may turn out to be 1. The others are checked to be equal."""
+        self.meetings: list[tuple[Size, Size, bool]] = []
+        """Sizes that a node of the main graph joins, and whether it needs them to be equal."""
         self.offsets: dict[ir.Node, list[Size]] = {}
         """For Slice and Pad: on each axis, the position in the input of the first output."""
         self.conditions: dict[ir.Node, dict[Size, str]] = {}
@@ -77,6 +86,10 @@ class Sizes:
         elements = self.elements(value)
         return elements is not None and not any(tensors_read(e) for e in elements)
 
+    def follows_from_inputs(self, size: Size) -> bool:
+        """Whether a size is known as soon as the shapes of the inputs are."""
+        return root_symbols(size) <= self.inputs
+
     def extents(self, node: ir.Node, dims: Sequence[Size]) -> Shape:
         return tuple(self.algebra.extent(dim, node.graph) for dim in dims)
 
@@ -86,26 +99,56 @@ class Sizes:
         return tuple(self._joined(node, column) for column in columns)
 
     def stretch(self, node: ir.Node, index: int, shape: Sequence[Size]) -> None:
-        if tuple(shape) != self.shape(node.inputs[index]):
+        """Have an operand broadcast to `shape`, of its own rank, before the node gets it."""
+        if tuple(shape) != (own := self.ranked(node.inputs[index])):
             self.stretched[node, index] = tuple(shape)
+            self.require_broadcast(node, index, own, shape)
+
+    def require_broadcast(
+        self, node: ir.Node, index: int, own: Sequence[Size], shape: Sequence[Size]
+    ) -> None:
+        """Have it checked that the operand at `index` can be broadcast from `own` to `shape`."""
+        algebra = self.algebra
+        for axis, (size, wanted) in enumerate(
+            zip(own, shape[len(shape) - len(own) :], strict=True)
+        ):
+            if algebra.are_equal(size, wanted):
+                continue
+            if algebra.may_be_one(size):
+                self.repeated.add((node, index, axis))
+                slack = algebra.if_equal(size, 1, 0, algebra.if_equal(size, wanted, 0, -1))
+                self.require(node, slack, _MISMATCH)
+            else:
+                self.require_equal(node, size, wanted, _MISMATCH)
 
     def require(self, node: ir.Node, slack: Size, otherwise: str) -> None:
         """Have it checked at run time that `slack` is not negative, unless that is proved."""
         if self.algebra.bounds(slack)[0] < 0:
             self.conditions.setdefault(node, {}).setdefault(slack, otherwise)
+            # What a branch checks does not hold where it is not taken.
+            if node.graph is self.graph:
+                self.algebra.note_extent(slack)
+
+    def require_equal(self, node: ir.Node, a: Size, b: Size, otherwise: str) -> None:
+        for slack in (a - b, b - a):
+            self.require(node, slack, otherwise)
 
     def equal(self, node: ir.Node, dims: Sequence[Size]) -> Size:
         """The one size of axes that must be equal: a number, if one of them is."""
         chosen = next((dim for dim in dims if isinstance(dim, int)), dims[0])
         for dim in dims:
-            for slack in (dim - chosen, chosen - dim):
-                self.require(node, slack, "the shapes do not match")
+            self.require_equal(node, dim, chosen, _MISMATCH)
+            if dim != chosen and node.graph is self.graph:
+                self.meetings.append((chosen, dim, True))
         return chosen
 
     def _joined(self, node: ir.Node, column: Sequence[Size]) -> Size:
         distinct = sorted({dim for dim in column if dim != 1}, key=str) or [1]
-        for dim in distinct:
-            if isinstance(dim, int):
+        if node.graph is self.graph:
+            self.meetings += [(distinct[0], dim, False) for dim in distinct[1:]]
+        for dim in sorted(distinct, key=lambda dim: not isinstance(dim, int)):
+            is_all = all(self.algebra.are_equal(dim, other) for other in distinct)
+            if is_all or not self.algebra.may_be_one(dim):
                 return dim
         for dim in distinct:
             if set(distinct) <= {dim, *self._joins.get(dim, ())}:

@@ -74,6 +74,11 @@ class Symbol:
         is_short = self.name or len(text) <= _LONGEST_TEXT
         return text if is_short else f"{self.kind}_{zlib.crc32(text.encode()):08x}"
 
+    @cached_property
+    def roots(self) -> frozenset["Symbol"]:
+        inner = (symbol.roots for operand in self.operands for symbol in symbols_of(operand))
+        return frozenset().union(*inner) if self.operands else frozenset([self])
+
     @property
     def size(self) -> "Symbolic":
         return Symbolic({frozenset([(self, 1)]): 1})
@@ -125,6 +130,15 @@ class Symbolic:
             return self if divisor >= 0 else -self // -divisor
         whole = _size({term: factor // divisor for term, factor in self.terms.items()})
         rest = self - whole * divisor
+        # The next two steps give one form to the sizes that strides in any order lead to.
+        if (common := math.gcd(divisor, *(f for term, f in _terms(rest).items() if term))) > 1:
+            reduced = _size({term: factor // common for term, factor in _terms(rest).items()})
+            return whole + reduced // (divisor // common)
+        for symbols, factor in ordered_terms(rest):
+            if factor == 1 and len(symbols) == 1 and symbols[0].kind == "floordiv":
+                inner, by = symbols[0].operands
+                if isinstance(by, int) and by * divisor <= LONGEST_AXIS:
+                    return whole + (inner + (rest - symbols[0].size) * by) // (by * divisor)
         low, high = (end // divisor if math.isfinite(end) else end for end in limits(rest))
         return whole + derived("floordiv", (rest, divisor), low, high)
 

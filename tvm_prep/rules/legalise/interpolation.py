@@ -12,12 +12,12 @@ import onnx_ir as ir
 
 from tvm_prep.graph.nodes import attribute, constant, dims_of, operand
 
-_TIE = 1e-6  # ONNX Runtime takes a position this close to halfway for a tie.
+TIE = 1e-6  # ONNX Runtime takes a position this close to halfway for a tie.
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5 - _TIE),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5 + _TIE),
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5 - TIE),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5 + TIE),
 }
 
 
@@ -30,7 +30,7 @@ class Axis:
     roi: tuple[float, float]
 
 
-def _coordinate_mode(node: ir.Node) -> str:
+def coordinate_mode(node: ir.Node) -> str:
     return attribute(node, "coordinate_transformation_mode", "half_pixel")
 
 
@@ -41,7 +41,7 @@ def resized_axes(node: ir.Node) -> list[Axis] | None:
     if shape is None:
         return None
     indices = [axis % len(shape) for axis in attribute(node, "axes", range(len(shape)))]
-    crops = _coordinate_mode(node) == "tf_crop_and_resize"
+    crops = coordinate_mode(node) == "tf_crop_and_resize"
     if crops and roi is None:
         return None
     regions = (roi if crops and roi is not None else np.repeat([0, 1], len(indices))).reshape(2, -1)
@@ -69,7 +69,7 @@ def resized_axes(node: ir.Node) -> list[Axis] | None:
 
 def _positions(node: ir.Node, axis: Axis) -> np.ndarray:
     """Where each output element lies in the input."""
-    mode, steps = _coordinate_mode(node), np.arange(axis.size, dtype=np.float32)
+    mode, steps = coordinate_mode(node), np.arange(axis.size, dtype=np.float32)
     last = axis.length - 1
     if mode == "asymmetric":
         return steps / axis.scale
@@ -93,7 +93,7 @@ def _positions(node: ir.Node, axis: Axis) -> np.ndarray:
 def outside(node: ir.Node, axis: Axis) -> np.ndarray:
     """Which output elements take `extrapolation_value`."""
     positions = _positions(node, axis)
-    crops = _coordinate_mode(node) == "tf_crop_and_resize"
+    crops = coordinate_mode(node) == "tf_crop_and_resize"
     return crops & ((positions < 0) | (positions > axis.length - 1))
 
 

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import attribute, dims_of, dtype_of, operand, required
+from tvm_prep.ops.families.sampling import unplain_resize
 from tvm_prep.ops.table import untrusted_form
 from tvm_prep.rules.legalise.interpolation import Axis, nearest_indices, outside, resized_axes, taps
 from tvm_prep.rules.rule import Replacement, node_rule
@@ -31,10 +32,9 @@ def rewrite_resize(node: ir.Node, build: Builder) -> Replacement:
     The importer is right only for whole factors on the spatial axes, given as `scales`.
     """
     x = required(node, 0)
-    if not untrusted_form(node):
+    # One whose sizes are open has a conversion of its own.
+    if not (unplain_resize(node) or untrusted_form(node)) or (axes := resized_axes(node)) is None:
         return None
-    if (axes := resized_axes(node)) is None:
-        return build.decline("an axis that it resizes is open, or its target is not constant")
     if not axes:
         return x
     mode = attribute(node, "mode", "nearest")
@@ -78,7 +78,7 @@ def _as_plain_resize(node: ir.Node, axes: list[Axis], build: Builder) -> ir.Valu
         nearest_mode="floor",
     )
     producer = plain.producer()
-    return None if producer is None or untrusted_form(producer) else plain
+    return None if producer is None or unplain_resize(producer) else plain
 
 
 def _interpolate(node: ir.Node, x: ir.Value, axis: Axis, rank: int, build: Builder) -> ir.Value:

@@ -78,18 +78,16 @@ def explicit_padding(node: ir.Node, build: Builder) -> Replacement:
     window = _Window.of(node)
     if not (automatic or ceil):
         return None
-    if window is None or (pads := window.pads(node)) is None:
-        return build.decline("its padding depends on an open size")
+    if window is None:
+        return build.decline("the size of its window is open")
+    if (pads := window.pads(node)) is None:
+        return _padded_at_run_time(node, window, build)
     rank, x = len(window.kernel), required(node, 0)
     if node.op_type != "Conv" and any(skipped := window.skipped(node)):
         if len(node.outputs) > 1 or build.model.opset_imports[""] < 10:
             return build.decline("its padding crops the input, which would shift its indices")
         x = build.op("Slice", x, skipped, [_TO_THE_END] * rank, list(range(2, rank + 2)))
     extra = _overhang(window, pads) if ceil else [0] * rank
-    if extra is None:
-        if automatic:
-            return build.copy(auto_pad=None, pads=pads)
-        return build.decline("its last window depends on an open size")
     changes = {"auto_pad": None, "ceil_mode": None}
     if any(extra) and attribute(node, "count_include_pad", 0) and not _averages_whole_windows(node):
         # The padding counts towards the average, and the overhang does not.
@@ -99,20 +97,53 @@ def explicit_padding(node: ir.Node, build: Builder) -> Replacement:
     too_wide = any(pad >= size for pad, size in zip(pads, window.kernel * 2, strict=True))
     if too_wide and node.op_type == "MaxPool" and len(node.outputs) == 1:
         # ONNX Runtime refuses a pool whose padding is as wide as its kernel.
-        dtype = dtype_of(x)
-        lowest = np.iinfo(dtype).min if dtype is not None and dtype.kind in "iu" else -np.inf
-        x, pads = _pad(build, x, pads, lowest), [0] * 2 * rank
+        x, pads = _pad(build, x, pads, _lowest(x)), [0] * 2 * rank
     return build.copy(x, *node.inputs[1:], pads=pads, **changes)
 
 
-def _overhang(window: _Window, pads: list[int]) -> list[int] | None:
+def _lowest(x: ir.Value) -> float:
+    dtype = dtype_of(x)
+    return np.iinfo(dtype).min if dtype is not None and dtype.kind in "iu" else -np.inf
+
+
+def _padded_at_run_time(node: ir.Node, window: _Window, build: Builder) -> Replacement:
+    """SAME padding under a stride depends on the size, so a Pad that is given it comes first."""
+    if build.model.opset_imports[""] < 18 or len(node.outputs) > 1:
+        return build.decline("its padding depends on an open size")
+    op, x, strides = build.op, required(node, 0), np.array(window.strides)
+    is_lower = attribute(node, "auto_pad") == "SAME_LOWER"
+    lengths = op("Shape", x, start=2)
+    counts = op("Div", op("Add", lengths, strides - 1), strides)
+    wanted = op("Sub", op("Add", op("Mul", counts, strides), window.spans - strides), lengths)
+    totals = wanted if min(window.spans - strides) >= 0 else op("Max", wanted, np.array(0))
+    before = op("Div", op("Add", totals, np.array(int(is_lower))), np.array(2))
+    after = op("Sub", totals, before)
+    if node.op_type != "Conv" and totals is not wanted:  # as in `_Window.skipped`
+        surplus = op("Max", op("Sub", np.array(-int(is_lower)), wanted), np.array(0))
+        before = op("Sub", before, op("Div", surplus, np.array(2)))
+    amounts = op("Concat", [0, 0], before, [0, 0], after, axis=0)
+
+    def pooled(data: ir.Value) -> ir.Value:
+        fill = build.constant(_lowest(x) if node.op_type == "MaxPool" else 0, x)
+        padded = op("Pad", data, amounts, fill)
+        changes = {**node.attributes, "auto_pad": None, "ceil_mode": None, "pads": None}
+        return op(node.op_type, padded, *node.inputs[1:], **changes)
+
+    if node.op_type != "AveragePool" or attribute(node, "count_include_pad", 0):
+        return pooled(x)
+    ones = op("Expand", build.constant(1, x), op("Concat", [1, 1], lengths, axis=0))
+    return op("Div", pooled(x), pooled(ones))
+
+
+def _overhang(window: _Window, pads: list[int]) -> list[int]:
     """How far beyond the padding the last window of a `ceil_mode` pool reaches."""
     extra = []
     for axis, length in enumerate(window.lengths):
-        if length is None:
-            return None
         span, stride = window.spans[axis], window.strides[axis]
         before, after = pads[axis :: len(window.lengths)]
+        if length is None:  # As far as it can: any more, and a window could start in the padding.
+            extra.append(max(min(stride - 1, span - 1 - after), 0))
+            continue
         steps = math.ceil((length + before + after - span) / stride)
         steps -= steps * stride >= length + before  # No window starts in the padding.
         extra.append(max(steps * stride + span - length - before - after, 0))
@@ -139,7 +170,7 @@ def explicit_transposed_padding(node: ir.Node, build: Builder) -> Replacement:
         return None
     rank = len(window.kernel)
     if wanted is not None and None in window.lengths:
-        return build.decline("its padding depends on an open size")
+        return _cropped_at_run_time(node, wanted[-rank:], build)
     grown = attribute(node, "output_padding", [0] * rank)
     totals = []
     for axis, (span, stride) in enumerate(zip(window.spans, window.strides, strict=True)):
@@ -151,6 +182,21 @@ def explicit_transposed_padding(node: ir.Node, build: Builder) -> Replacement:
     grown = [size + max(-total, 0) for size, total in zip(grown, totals, strict=True)]
     pads = _halves([max(total, 0) for total in totals], extra_at_end=mode == "SAME_UPPER")
     return build.copy(auto_pad=None, output_shape=None, pads=pads, output_padding=grown)
+
+
+def _cropped_at_run_time(node: ir.Node, wanted: list[int], build: Builder) -> ir.Value:
+    """The whole result of a ConvTranspose, cut or filled to its `output_shape`."""
+    op, rank = build.op, len(wanted)
+    changes = {**node.attributes, "auto_pad": None, "output_shape": None, "pads": None}
+    whole = op("ConvTranspose", *node.inputs[:2], **changes)
+    totals = op("Sub", op("Shape", whole, start=2), wanted)
+    first = np.array(int(attribute(node, "auto_pad") != "SAME_UPPER"))
+    before = op("Div", op("Add", op("Max", totals, np.array(0)), first), np.array(2))
+    amounts = op("Concat", [0, 0], op("Neg", before), [0, 0], op("Sub", before, totals), axis=0)
+    result = op("Pad", whole, amounts)
+    if (bias := operand(node, 2)) is None:
+        return result
+    return op("Add", result, op("Reshape", bias, [-1, *[1] * rank]))
 
 
 def _averages_whole_windows(node: ir.Node) -> bool:

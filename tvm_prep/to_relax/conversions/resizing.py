@@ -1,48 +1,176 @@
-"""Resize by whole factors, which is the one form that the rules leave."""
+"""Resize: by whole factors, which is the form that the rules leave, and any form at open sizes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-from tvm import tirx
+from tvm import relax, tirx
 
-from tvm_prep.cpu.kernels.vector_math import real
-from tvm_prep.cpu.tir_sizes import Expr, as_expr
-from tvm_prep.graph.nodes import attribute, constant
+from tvm_prep.cpu.expressions import cast
+from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.resampling import resample
+from tvm_prep.cpu.kernels.vector_math import real, rounded
+from tvm_prep.cpu.layout import dense_view
+from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
+from tvm_prep.graph.limits import LONGEST_AXIS
+from tvm_prep.graph.nodes import attribute, constant, describe, dtype_of, operand
+from tvm_prep.ops.families.sampling import resize_scales
+from tvm_prep.ops.sizes.algebra import root_symbols
+from tvm_prep.ops.sizes.size import Size, exact_quotient
+from tvm_prep.rules.legalise.interpolation import coordinate_mode
+from tvm_prep.to_relax.conversions import resize_tables as tables
 from tvm_prep.to_relax.conversions.table import converts
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
+
+# The coordinates and roundings under which a whole factor just repeats each element.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    ("tf_half_pixel_for_nn", "floor"),
+    *(
+        (coordinates, f"round_prefer_{side}")
+        for coordinates in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+        for side in ("floor", "ceil")
+    ),
+}
 
 
 @converts("Resize")
 def _resize(code: Emitter, node: ir.Node) -> RelaxExpr:
-    factors = [int(scale) for scale in np.asarray(constant(node.inputs[2]))]
-    coordinates = attribute(node, "coordinate_transformation_mode", "half_pixel")
-
-    def nearest(index: Sequence[Expr], source: Any) -> Expr:
-        return source(*(at // factor for at, factor in zip(index, factors, strict=True)))
-
-    def linear(index: Sequence[Expr], source: Any, taken: tuple[Expr, ...] = ()) -> Expr:
-        if (axis := len(taken)) == len(index):
-            return source(*taken)
-        if factors[axis] == 1:
-            return linear(index, source, (*taken, index[axis]))
-        last = source.shape[axis] - 1
-        position = _position(index[axis], factors[axis], last, coordinates)
-        low = tirx.min(position.astype("int64"), last)
-        share = position - low.astype("float32")
-        near, far = (linear(index, source, (*taken, at)) for at in (low, tirx.min(low + 1, last)))
-        return near * (real(1) - share) + far * share
-
-    element = nearest if attribute(node, "mode", "nearest") == "nearest" else linear
-    return code.compute("resize", code.shape(node.outputs[0]), element, code.operand(node, 0))
+    return _Resize(code, node).emit()
 
 
-def _position(output: Expr, factor: int, last: Expr, coordinates: str) -> Expr:
-    """Where an output element lies in the input, between 0 and `last`."""
-    at, end = output.astype("float32"), last.astype("float32")
-    if coordinates == "align_corners":
-        return at * end / ((last + as_expr(1)) * factor - 1).astype("float32")
-    if coordinates == "asymmetric":
-        return tirx.min(at / real(factor), end)
-    return tirx.min(tirx.max((at + real(0.5)) / real(factor) - real(0.5), real(0)), end)
+class _Resize:
+    def __init__(self, code: Emitter, node: ir.Node) -> None:
+        self._code, self._node = code, node
+        self._own, self._shape = (code.sizes.ranked(v) for v in (node.inputs[0], node.outputs[0]))
+        self._listed = [a % len(self._own) for a in attribute(node, "axes", range(len(self._own)))]
+        scales = resize_scales(node)
+        self._scales = None if scales is None else dict(zip(self._listed, scales, strict=True))
+        self._is_nearest = attribute(node, "mode", "nearest") == "nearest"
+        self._crops = coordinate_mode(node) == "tf_crop_and_resize"
+        self._policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
+        self._axes = [
+            axis
+            for axis in sorted(self._listed)
+            if self._factor(axis) != 1 or self._roi(axis) != (0, 1)
+        ]
+
+    def emit(self) -> RelaxExpr:
+        code, node, source = self._code, self._node, self._code.operand(self._node, 0)
+        factors = {axis: self._factor(axis) for axis in self._axes}
+        rounding = coordinate_mode(node), attribute(node, "nearest_mode", "round_prefer_floor")
+        if not factors or (self._is_nearest and rounding in _REPEATING and all(factors.values())):
+
+            def repeated(index: Sequence[Expr], source: Any) -> Expr:
+                return source(*(at // factors.get(axis, 1) for axis, at in enumerate(index)))
+
+            return code.compute("resize", code.exprs(self._shape), repeated, source)
+        taps = self._name_sizes()
+        filled = [self._tables(axis, taps[axis]) for axis in self._axes]
+        (result,) = code.composite(
+            resample,
+            [source, *(table for kind in zip(*filled, strict=True) for table in kind)],
+            [(code.exprs(self._shape), str(dtype_of(node.outputs[0])))],
+            axes=self._axes,
+        )
+        return self._extrapolated(result) if self._crops else result
+
+    def _factor(self, axis: int) -> int | None:
+        """The scale of an axis, if it is known to be a whole number."""
+        if self._scales is not None:
+            scale = self._scales[axis]
+            return None if scale is None or scale % 1 else int(scale)
+        own, size = self._own[axis], self._shape[axis]
+        factor = 1 if own == size else exact_quotient(size, own)
+        return factor if isinstance(factor, int) and self._policy == "stretch" else None
+
+    def _roi(self, axis: int) -> tuple[float, float]:
+        roi = constant(operand(self._node, 1))
+        if not self._crops or roi is None or not roi.size:
+            return 0, 1
+        start, end = roi.reshape(2, -1)[:, self._listed.index(axis)]
+        return float(start), float(end)
+
+    def _scale(self, kernel: Kernel, axis: int) -> Expr:
+        code = self._code
+        if self._scales is not None and (known := self._scales[axis]) is not None:
+            return kernel.variables(real(float(known)))[0]  # TVM might multiply by its inverse.
+        if self._scales is not None:
+            given = code.view(code.operand(self._node, 2))
+            return kernel.let(cast(kernel.load(given, [self._listed.index(axis)]), "float32"))
+
+        def ratio(target: Size, axis: int) -> Expr:
+            wanted, own = (code.size_in_kernel(kernel, size) for size in (target, self._own[axis]))
+            return kernel.let(wanted.astype("float32") / tirx.max(own, 1).astype("float32"))
+
+        if self._policy == "stretch":
+            return ratio(self._shape[axis], axis)
+        ratios = map(ratio, code.sizes.elements(self._node.inputs[3]) or (), self._listed)
+        pick = tirx.min if self._policy == "not_larger" else tirx.max
+        return kernel.let(functools.reduce(pick, ratios))
+
+    def _name_sizes(self) -> dict[int, Size]:
+        """Compute the sizes that take floats. Returns the number of taps for each axis."""
+        code, node, kernel = self._code, self._node, Kernel("resize_sizes")
+        is_given = self._scales is None and self._policy == "stretch"
+        values: dict[Expr, Expr] = {}
+        taps: dict[int, Size] = {}
+        for axis in self._axes:
+            scale, (own, size) = self._scale(kernel, axis), (self._own[axis], self._shape[axis])
+            length, result = code.exprs([own, size])
+            is_new = not root_symbols(size) <= root_symbols(own)
+            if is_new and not is_given:
+                exact = rounded(kernel.let(scale * length.astype("float32")))
+                exact = exact if self._scales is not None else exact + real(0.5)
+                is_size = tirx.And(scale > real(0), exact <= real(LONGEST_AXIS))
+                kernel.require(is_size, f"A scale of {describe(node)} is out of range", ValueError)
+                result = values[result] = kernel.let(exact.astype("int64"))
+            is_possible = tirx.Or(length > 0, result <= 0)
+            kernel.require(is_possible, f"{describe(node)} has nothing to resize", ValueError)
+            count = 2 * tables.reach(node, tirx.Select(result > 0, scale, real(1)))
+            if self._is_nearest or not attribute(node, "antialias", 0):
+                taps[axis] = (
+                    1 if self._is_nearest else 4 if attribute(node, "mode") == "cubic" else 2
+                )
+            else:
+                values[variable := tirx.Var(f"taps_{axis}", "int64")] = count
+                taps[axis] = size_of(variable)
+        code.name_values(kernel, values or {tirx.Var("checked", "int64"): as_expr(0)})
+        return taps
+
+    def _open_axis(self, kernel: Kernel, axis: int) -> tables.OpenAxis:
+        own, shape = self._code.exprs(self._own), self._code.exprs(self._shape)
+        scale, unchanged = self._scale(kernel, axis), tirx.const(False, "bool")
+        if not self._crops:
+            same = tirx.all(*(tirx.EQ(own[each], shape[each]) for each in self._axes))
+            unchanged = kernel.let(tirx.Or(same, tirx.EQ(scale, real(1))))
+        return tables.OpenAxis(own[axis], shape[axis], scale, self._roi(axis), unchanged)
+
+    def _tables(self, axis: int, taps: Size) -> list[RelaxExpr]:
+        """The indices, and then the weights if there are any."""
+        code, node = self._code, self._node
+        shape = [size_of(code.exprs(self._shape)[axis]), taps]
+        if self._is_nearest:
+            kernel = Kernel("resize_indices", dense_view(shape, "int64"))
+            tables.fill_nearest(kernel, node, self._open_axis(kernel, axis), kernel.output)
+            return [code.launch(kernel)]
+        kernel = Kernel("resize_taps", dense_view(shape, "int64"), dense_view(shape, "float32"))
+        tables.fill_taps(kernel, node, self._open_axis(kernel, axis), *kernel.outputs)
+        both = code.launch(kernel)
+        return [code.emit(relax.TupleGetItem(both, index)) for index in range(2)]
+
+    def _extrapolated(self, result: RelaxExpr) -> RelaxExpr:
+        code, node, flags = self._code, self._node, []
+        for axis in self._axes:
+            output = dense_view([size_of(code.exprs(self._shape)[axis])], "int8")
+            kernel = Kernel("resize_outside", output)
+            tables.fill_outside(kernel, node, self._open_axis(kernel, axis), output)
+            flags.append(code.launch(kernel))
+
+        def element(index: Sequence[Expr], source: Any, *flags: Any) -> Expr:
+            outside = (flag(index[axis]) > 0 for axis, flag in zip(self._axes, flags, strict=True))
+            fill = real(attribute(node, "extrapolation_value", 0.0)).astype(source.dtype)
+            return tirx.Select(tirx.any(*outside), fill, source(*index))
+
+        return code.compute("extrapolated", code.exprs(self._shape), element, result, *flags)

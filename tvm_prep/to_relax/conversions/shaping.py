@@ -22,24 +22,23 @@ from tvm_prep.to_relax.conversions.table import converts
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
 
 
-def stretch(code: Emitter, node: ir.Node, tensor: RelaxExpr, own: Shape, shape: Shape) -> RelaxExpr:
-    """Broadcast a tensor of the shape `own`, where a size may turn out to be 1."""
+def stretch(code: Emitter, node: ir.Node, index: int, shape: Shape) -> RelaxExpr:
+    """Broadcast an operand. On an axis that may turn out to be 1, its step is 0 or 1."""
+    tensor, own = code.tensor(node.inputs[index]), code.sizes.ranked(node.inputs[index])
     if own == shape:
         return tensor
-    extents, skipped = code.exprs(shape), len(shape) - len(own)
-    steps: list[Expr] = []
-    for size, given, wanted in zip(own, code.exprs(own), extents[skipped:], strict=True):
-        if size == 1 or size == shape[skipped + len(steps)]:
-            steps.append(as_expr(int(size != 1)))
-            continue
-        fits = tirx.Or(tirx.EQ(given, as_expr(1)), tirx.EQ(given, wanted))
-        code.require(lambda _: fits, f"The shapes at {describe(node)} do not match")  # noqa: B023
-        steps.append(tirx.min(given - 1, as_expr(1)))
+    steps = [
+        tirx.min(tirx.max(given - 1, as_expr(0)), as_expr(1))
+        if (node, index, axis) in code.sizes.repeated
+        else as_expr(1)
+        for axis, given in enumerate(code.exprs(own))
+    ]
 
     def element(index: Sequence[Expr], source: Any, steps: Sequence[Expr]) -> Expr:
-        return source(*(i * step for i, step in zip(index[skipped:], steps, strict=True)))
+        own_index = index[len(shape) - len(own) :]
+        return source(*(i * step for i, step in zip(own_index, steps, strict=True)))
 
-    return code.compute("stretch", extents, element, tensor, steps)
+    return code.compute("stretch", code.exprs(shape), element, tensor, steps)
 
 
 def scalar(code: Emitter, tensor: RelaxExpr) -> RelaxExpr:
@@ -61,10 +60,6 @@ def _sizes(code: Emitter, node: ir.Node) -> RelaxExpr:
 @converts("Reshape", "Flatten", "Squeeze")
 def _reshape(code: Emitter, node: ir.Node) -> RelaxExpr:
     shapes = [code.sizes.ranked(value) for value in (node.inputs[0], node.outputs[0])]
-    counts = [product(shape) for shape in shapes]
-    if counts[0] != counts[1]:
-        same = tirx.EQ(*code.exprs(counts))
-        code.require(lambda _: same, f"The elements at {describe(node)} do not fill its shape")
     if node.op_type == "Squeeze":
         axes = listed_axes(node, 1, len(shapes[0]), 0) or ()
         for size in code.exprs(shapes[0][axis] for axis in axes if shapes[0][axis] != 1):
@@ -75,14 +70,7 @@ def _reshape(code: Emitter, node: ir.Node) -> RelaxExpr:
 
 @converts("Expand")
 def _expand(code: Emitter, node: ir.Node) -> RelaxExpr:
-    own, shape = code.sizes.ranked(node.inputs[0]), code.sizes.ranked(node.outputs[0])
-    target = code.sizes.extents(node, code.sizes.elements(node.inputs[1]) or ())
-    for asked, size in zip(target[::-1], shape[::-1], strict=False):
-        if asked not in (1, size):
-            given, wanted = code.exprs([asked, size])
-            fits = tirx.Or(tirx.EQ(given, as_expr(1)), tirx.EQ(given, wanted))
-            code.require(lambda _: fits, f"The shapes at {describe(node)} do not match")  # noqa: B023
-    return stretch(code, node, code.operand(node, 0), own, shape)
+    return stretch(code, node, 0, code.sizes.ranked(node.outputs[0]))
 
 
 @converts("ConstantOfShape")
@@ -166,11 +154,7 @@ def _split(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
     shape = code.sizes.ranked(node.inputs[0])
     axis = attribute(node, "axis", 0) % len(shape)
     parts = [code.sizes.ranked(value)[axis] for value in node.outputs]
-    *starts, total = itertools.accumulate(parts, initial=0)
-    fits = tirx.all(
-        tirx.EQ(*code.exprs([total, shape[axis]])), *(e >= 0 for e in code.exprs(parts))
-    )
-    code.require(lambda _: fits, f"The parts of {describe(node)} do not add up to its input")
+    *starts, _ = itertools.accumulate(parts, initial=0)
     before, after = (0,) * axis, (0,) * (len(shape) - axis - 1)
     return [
         _part(code, code.operand(node, 0), value, (*before, start, *after), [1] * len(shape))
@@ -186,9 +170,6 @@ def _pad(code: Emitter, node: ir.Node) -> RelaxExpr:
     filler = code.operand(node, 2)
     if filler is None:
         filler = relax.const(0, str(dtype_of(node.outputs[0])))
-    if mode != "constant":
-        filled = [size > 0 for size in code.exprs(itertools.compress(own, changed))]
-        code.require(lambda _: tirx.all(True, *filled), f"{describe(node)} has nothing to repeat")
 
     def element(index: Sequence[Expr], source: Any, filler: Any, offsets: Sequence[Expr]) -> Expr:
         places = [i + offset for i, offset in zip(index, offsets, strict=True)]

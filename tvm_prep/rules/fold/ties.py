@@ -1,0 +1,39 @@
+"""Giving one symbol to the open input dimensions that the graph ties together."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from tvm_prep.graph.inference import forget_shapes, infer_graph
+from tvm_prep.graph.inputs.shapes import OpenSize
+from tvm_prep.ops.analysis import analyse
+from tvm_prep.ops.sizes.accepted import groups_of, meeting_pairs, tied_pairs
+
+
+def tie_sizes(model: ir.Model, symbols: Mapping[str, OpenSize], by_name: bool) -> int:
+    """Returns how many axes were renamed.
+
+    With `by_name`, two that the model names alike are also tied where they only meet in a
+    broadcast, so that a module's signature reads like the model's.
+    """
+    if len(symbols) < 2:
+        return 0
+    sizes = analyse(model)
+    pairs = [pair for pair in tied_pairs(sizes) if set(pair) <= symbols.keys()]
+    if by_name:
+        met = groups_of(symbols, (p for p in meeting_pairs(sizes) if set(p) <= symbols.keys()))
+        firsts: dict[tuple[str, str], str] = {}
+        pairs += [(firsts.setdefault((met[n], s.family), n), n) for n, s in symbols.items()]
+    # A symbol that still has the model's or the user's name gives it to the others.
+    first = groups_of(sorted(symbols, key=lambda name: symbols[name].family != name), pairs)
+    count = 0
+    for value in model.graph.inputs:
+        if value.shape is not None and isinstance(value.type, ir.TensorType):
+            old = [size if isinstance(size, int) else size.value for size in value.shape]
+            new = [first.get(size, size) if isinstance(size, str) else size for size in old]
+            count += sum(a != b for a, b in zip(old, new, strict=True))
+            value.shape = ir.Shape(new)
+    if count:
+        forget_shapes(model)
+        infer_graph(model)
+    return count
