@@ -29,7 +29,7 @@ def test_it_takes_just_the_sizes_that_onnx_runtime_takes(name):
         try:
             expected = run_ort(case.model, feeds)
         except Exception:
-            with pytest.raises(tvm_prep.InputError, match="dimension . .[hw]. of input 'x'"):
+            with pytest.raises(tvm_prep.InputError, match=r"dimension . .[hw]. of input 'x'"):
                 compiled.run(None, feeds)
             continue
         outcomes.add((height, width))

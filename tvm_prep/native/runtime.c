@@ -50,6 +50,7 @@ struct call {
   int slot_count, rank;
   const tvm_prep_stage *stage;
   pool *pool;
+  bool loop_is_small;
   const int64_t *inputs;
   int64_t *outputs;
   atomic_int outcome;
@@ -266,10 +267,14 @@ static void run_chunk(void *context, int chunk, int chunks) {
     fail(l->call, TVM_PREP_FAULT, "A kernel failed");
 }
 
+/* A kernel says this ahead of a loop whose length is known only at run time. */
+int tp_next_loop_is_small(int is_small) { return running->loop_is_small = is_small; }
+
 static int launch_loop(loop_body *body, void *closure, int wanted_chunks) {
   (void)wanted_chunks;
   loop l = {running, body, closure};
-  if (!run_on_pool(l.call->pool, run_chunk, &l)) run_chunk(&l, 0, 1);
+  if (l.call->loop_is_small || !run_on_pool(l.call->pool, run_chunk, &l)) run_chunk(&l, 0, 1);
+  l.call->loop_is_small = false;
   return l.call->outcome ? -1 : 0;
 }
 

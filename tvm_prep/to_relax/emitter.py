@@ -183,7 +183,8 @@ class Emitter:
         def leaf(symbol: Symbol) -> Expr:
             if symbol.kind != "computed":
                 return self._dimensions.variable(symbol)
-            return _checked_extent(kernel, value(symbol.operands[0]))
+            # TVM would look through a name, which takes exponential time on a chain of them.
+            return kernel.variables(_checked_extent(kernel, value(symbol.operands[0])))[0]
 
         def value(size: Size) -> Expr:
             return kernel.let(as_expr(size, leaf, kernel.let))

@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from tvm_prep.cpu.kernels.builder import PARALLEL_WORK, WORK
 from tvm_prep.report.faults import own_work
 
 _GENERATED = "tvm_prep.generated"
@@ -30,8 +31,8 @@ def is_generated(function: Any) -> bool:
 def compile_generated(kernels: tvm.IRModule, target: tvm.target.Target, trusted: bool) -> Any:
     """The LLVM module for generated kernels.
 
-    A `trusted` caller passes only dense tensors of the right types. The checks of those would be
-    most of the code.
+    The `trusted` caller is our entry function, which passes only dense tensors of the right types.
+    The checks of those would be most of the code.
     """
     bare = {name: each.with_body(each.body.block.body) for name, each in kernels.functions_items()}
     # Higher levels unroll what is already unrolled: slower to compile, and no faster to run.
@@ -59,9 +60,21 @@ def with_kernels_built(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRMo
 def _make_packed_without_checks(function: Any, _mod: Any, _context: Any) -> Any:
     own: set[str] = set()
     tvm_ffi.structural_walk(function.body, (tirx.AssertStmt, lambda s: own.add(_message(s))))
+    function = function.with_body(
+        tvm_ffi.structural_map(function.body, (tirx.AttrStmt, _announced))
+    )
     (packed,) = tirx.transform.MakePackedAPI()(tvm.IRModule({"f": function})).functions.values()
     keep = (tirx.AssertStmt, lambda s: s if _message(s) in own else tirx.Evaluate(0))
     return packed.with_body(tvm_ffi.structural_map(packed.body, keep))
+
+
+def _announced(attribute: Any) -> Any:
+    """Tell our runtime whether the next parallel loop is worth waking threads for."""
+    if attribute.attr_key != WORK:
+        return attribute
+    is_small = (attribute.value < PARALLEL_WORK).astype("int32")
+    call = tirx.call_extern("int32", "tp_next_loop_is_small", is_small)
+    return tirx.SeqStmt([tirx.Evaluate(call), attribute.body])
 
 
 def _message(check: Any) -> str:

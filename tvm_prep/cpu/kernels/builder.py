@@ -16,7 +16,9 @@ from tvm_prep.cpu.tir_sizes import Expr, as_expr
 from tvm_prep.ops.sizes.size import Size, ceil_div, is_static, limits, multiple_of, product, typical
 
 # Vector operations below which waking the other threads costs more than it saves.
-_PARALLEL_WORK = 16_000
+PARALLEL_WORK = 16_000
+# The attribute that tells a runtime the work of the parallel loop inside it.
+WORK = "tvm_prep.work"
 # Iterations to share out, so that the threads' shares differ little.
 _PARALLEL_TASKS = 64
 # Vector operations beside which a few integer divisions no longer count.
@@ -129,15 +131,18 @@ class Kernel:
         self._scopes[-1].append(tirx.Bind(variable, value))
 
     @contextmanager
-    def grid(self, extents: Sequence[Size], work: int = 0) -> Iterator[list[Expr]]:
+    def grid(self, extents: Sequence[Size], work: Size = 0) -> Iterator[list[Expr]]:
         """Nested loops, threaded if they pay for it at `work` vector operations an iteration."""
-        shared = task_axes(extents) if typical(product(extents)) * work >= _PARALLEL_WORK else 0
+        total = product(extents) * work
+        shared = task_axes(extents) if limits(total)[1] >= PARALLEL_WORK else 0
         tasks, run = list(extents[:shared]), 1
         if shared == len(extents) and shared > 1 and not is_static(extents):
             # Finding a task's place takes divisions, which a run of iterations then shares.
-            run = math.ceil(_WORK_IN_A_TASK / work)
+            run = math.ceil(_WORK_IN_A_TASK / max(typical(work), 1))
             tasks[-1] = ceil_div(tasks[-1], run)
         with ExitStack() as loops:
+            if shared and not isinstance(total, int):
+                loops.enter_context(self._weighed(total))
             task = loops.enter_context(self.loop(product(tasks), parallel=True))
             index: list[Expr] = []
             for axis in reversed(range(shared)):
@@ -151,7 +156,7 @@ class Kernel:
             yield index + [loops.enter_context(self.loop(extent)) for extent in extents[shared:]]
 
     def sweep(
-        self, shape: Sequence[Size], lanes: int, work: int = 0
+        self, shape: Sequence[Size], lanes: int, work: Size = 0
     ) -> Iterator[tuple[list[Expr], int]]:
         """Cover `shape` in vectors along its last axis. Yields an index and a lane count.
 
@@ -163,13 +168,15 @@ class Kernel:
             with self.grid([*outer, ceil_div(extent, lanes)], work) as (*index, vector):
                 yield [*index, self.let(overlapped(vector, lanes, extent))], lanes
             return
-        whole = extent // lanes
-        with self.grid([*outer, whole], work) as (*index, vector):
-            yield [*index, vector * lanes], lanes
-        if multiple_of(extent) % lanes:
-            done = as_expr(whole) * lanes
-            with self.grid(outer) as index, self.loop(as_expr(extent) - done, done) as position:
-                yield [*index, position], 1
+        if multiple_of(extent) % lanes == 0:
+            with self.grid([*outer, extent // lanes], work) as (*index, vector):
+                yield [*index, vector * lanes], lanes
+            return
+        last = self.let(as_expr(extent) - lanes)
+        with self.when(last >= 0), self.grid([*outer, ceil_div(extent, lanes)], work) as place:
+            yield [*place[:-1], self.let(tirx.min(place[-1] * lanes, last))], lanes
+        with self.when(last < 0), self.grid(shape) as index:
+            yield index, 1
 
     def finish(self) -> tuple[Any, list[Storage], list[Any]]:
         """The function. It takes the returned storages and symbols, then its outputs."""
@@ -187,6 +194,13 @@ class Kernel:
             body = tvm_ffi.structural_map(body, (tirx.Var, lambda name: own.get(name, name)))
         function = tirx.PrimFunc([*buffers, *own.values(), *outputs], body)
         return function.with_attr("tirx.noalias", True), inputs, symbols
+
+    @contextmanager
+    def _weighed(self, work: Size) -> Iterator[None]:
+        self._scopes.append([])
+        yield
+        body = self._close()
+        self._scopes[-1].append(tirx.AttrStmt(0, WORK, as_expr(work), body))
 
     def _variable(self, value: Expr) -> Any:
         buffer = self._allocate(1, str(value.ty.dtype))

@@ -7,12 +7,14 @@ packed in the order in which they are read.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from tvm import tirx
 
-from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.builder import Kernel, Registers
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.products import (
     Product,
@@ -23,7 +25,7 @@ from tvm_prep.cpu.kernels.products import (
 )
 from tvm_prep.cpu.kernels.sliding import Tiling, Window, fit_tiling
 from tvm_prep.cpu.kernels.task import KernelTask, Writer
-from tvm_prep.cpu.kernels.tiles import Panels, choose_tile
+from tvm_prep.cpu.kernels.tiles import Panels, choose_tile, few_rows
 from tvm_prep.cpu.layout import View, dense_view, merge_axes
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
 from tvm_prep.ops.sizes.size import Size, ceil_div, multiple_of, product, static, typical
@@ -56,7 +58,8 @@ def contract(
     depth = typical(product(weights.shape[groups:-1]))
     row_bytes = 4 * typical(data.strides[-2]) * windows[-1].step
     rows, panels = choose_tile(machine, extent, columns, depth, row_bytes, how, task.shares_weights)
-    data, tiling = fit_tiling(task, data, Tiling(windows, data.shape[groups:-1], extent, rows), 0)
+    tiling = Tiling(windows, data.shape[groups:-1], extent, rows, few_rows(rows, panels))
+    data, tiling = fit_tiling(task, data, tiling, 0)
     packed = _pack(task, weights, groups, panels)
 
     # A block of panels stays in the cache while all the rows pass.
@@ -92,7 +95,8 @@ def _tiles(
         with kernel.loop(_panels_from(first, block, panels), first) as panel:
             sums = kernel.registers(rows * panels.vectors, panels.lanes, 0, how.total)
             fetch = lookahead.start(kernel, [*group, first], [*position, tile], panel - first)
-            for taps, reads in tiling.taps(kernel, position, tile):
+            undo = partial(_undone, kernel, sums, panels, how.total)
+            for taps, reads in tiling.taps(kernel, position, tile, undo=undo):
                 for k in _steps(kernel, data.shape[-1], how.unrolled):
                     fetch()
                     row_of_panel = [
@@ -114,6 +118,21 @@ def _tiles(
                 for lane, column, lanes in _stored_vectors(kernel, panels, panel):
                     value = results.read(row * panels.width + lane, lanes)
                     writer.write(kernel, [*group, *position, start + row, column], lanes, value)
+
+
+@contextmanager
+def _undone(
+    kernel: Kernel, sums: Registers, panels: Panels, dtype: str, outside: Sequence[Expr]
+) -> Iterator[None]:
+    """Take back what the block adds to the rows that are `outside`."""
+    saved = kernel.scratch(len(outside) * panels.width, dtype)
+    for i in range(len(outside) * panels.vectors):
+        saved.write(i * panels.lanes, sums[i])
+    yield
+    for row, condition in enumerate(outside):
+        with kernel.when(condition):
+            for i in range(row * panels.vectors, (row + 1) * panels.vectors):
+                sums[i] = saved.read(i * panels.lanes, panels.lanes)
 
 
 class _Lookahead:
@@ -192,12 +211,15 @@ def _pack(task: KernelTask, weights: View, groups: int, panels: Panels) -> View:
 
 @loop_nest
 def _packing(kernel: Kernel, packed: View, weights: View, groups: int, panels: Panels) -> None:
-    lanes = panels.lanes if panels.overlaps else 1
-    with kernel.grid([*packed.shape[:-1], panels.width // lanes], 4) as (*index, part):
-        panel = index[groups]
-        if panels.overlaps:
-            column = panels.column(panel, part)
-        else:
-            column = tirx.min(panel * panels.width + part, as_expr(panels.columns) - 1)
-        value = kernel.load(weights, [*index[:groups], *index[groups + 1 :], column], lanes)
-        kernel.store(packed, [*index, part * lanes], value, lanes)
+    lanes, columns = panels.lanes, as_expr(panels.columns)
+    with kernel.grid([*packed.shape[:-1], panels.vectors], 4) as (*index, vector):
+        source = [*index[:groups], *index[groups + 1 :]]
+        first = kernel.let(panels.column(index[groups], vector))
+        is_whole = tirx.const(True, "bool") if panels.overlaps else first + lanes <= columns
+        with kernel.when(is_whole):
+            value = kernel.load(weights, [*source, first], lanes)
+            kernel.store(packed, [*index, vector * lanes], value, lanes)
+        if not panels.overlaps:
+            with kernel.when(tirx.Not(is_whole)), kernel.loop(lanes) as lane:
+                value = kernel.load(weights, [*source, tirx.min(first + lane, columns - 1)])
+                kernel.store(packed, [*index, vector * lanes + lane], value)

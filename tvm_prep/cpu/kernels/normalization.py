@@ -15,7 +15,7 @@ from tvm_prep.cpu.kernels.task import KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import exp, real
 from tvm_prep.cpu.layout import View
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
-from tvm_prep.ops.sizes.size import Size, typical
+from tvm_prep.ops.sizes.size import Size, limits
 
 # The longest row whose exponentials are kept on the stack, instead of computed twice.
 _LONGEST_KEPT_ROW = 1 << 15
@@ -87,15 +87,21 @@ def _softmax_row(row: _Row, logarithm: bool) -> None:
         shift = kernel.let(_log_of_total(row, largest))
         row.write(lambda at, lanes: row.read(at, lanes) - largest - shift)
         return
-    if isinstance(row.extent, int) and row.extent <= _LONGEST_KEPT_ROW:
-        kept = kernel.scratch(row.extent)
-        for (position,), lanes in kernel.sweep([row.extent], row.lanes):
-            kept.write(position, widen(exponential(position, lanes), lanes))
-        item: Callable[[Expr, int], Expr] = kept.read
-    else:
-        item = exponential
-    scale = kernel.let(real(1) / row.reduce(SUM, item))
-    row.write(lambda at, lanes: item(at, lanes) * scale)
+
+    def normalise(item: Callable[[Expr, int], Expr]) -> None:
+        scale = kernel.let(real(1) / row.reduce(SUM, item))
+        row.write(lambda at, lanes: item(at, lanes) * scale)
+
+    shortest, longest = limits(row.extent)
+    if shortest <= _LONGEST_KEPT_ROW:
+        with kernel.when(as_expr(row.extent) <= _LONGEST_KEPT_ROW):
+            kept = kernel.scratch(int(min(longest, _LONGEST_KEPT_ROW)))
+            for (position,), lanes in kernel.sweep([row.extent], row.lanes):
+                kept.write(position, widen(exponential(position, lanes), lanes))
+            normalise(kept.read)
+    if longest > _LONGEST_KEPT_ROW:
+        with kernel.when(as_expr(row.extent) > _LONGEST_KEPT_ROW):
+            normalise(exponential)
 
 
 def _log_of_total(row: _Row, largest: Expr) -> Expr:
@@ -126,5 +132,5 @@ def _standardise_row(row: _Row, epsilon: float) -> None:
 @contextmanager
 def _each_row(kernel: Kernel, writer: Writer, source: View, lanes: int) -> Iterator[_Row]:
     *outer, extent = writer.output.shape
-    with kernel.grid(outer, 20 * (typical(extent) // lanes + 1)) as index:
+    with kernel.grid(outer, 20 * (extent // lanes + 1)) as index:
         yield _Row(kernel, source, writer, index, extent, lanes)

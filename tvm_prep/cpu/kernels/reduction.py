@@ -55,10 +55,11 @@ def reduce(task: KernelTask, reducer: Reducer, axes: Sequence[int]) -> list[Loop
     merged = merge_axes([*writer.views, *views], 0, len(kept))
     writer, views = writer.with_views(merged[: len(writer.views)]), merged[len(writer.views) :]
     columns = writer.output.shape[-1]
-    if order[-1] in axes or not isinstance(columns, int) or columns == 1:
+    if order[-1] in axes or columns == 1:
         return [_along_rows(writer, replace(source, views=views), reducer, task.machine.lanes)]
     views = [view.move(writer.output.rank - 1, -1) for view in views]
-    return [_down_columns(writer, replace(source, views=views), reducer, task.machine.lanes)]
+    down = _down_columns if isinstance(columns, int) else _down_open_columns
+    return [down(writer, replace(source, views=views), reducer, task.machine.lanes)]
 
 
 @composite(takes_epilogue=True, takes_prologue=True)
@@ -102,7 +103,7 @@ def _along_rows(
     kernel: Kernel, writer: Writer, source: Fused, reducer: Reducer, lanes: int
 ) -> None:
     *rows, extent = reduced = source.views[0].shape[writer.output.rank :]
-    work = max(1, typical(product(reduced)) // lanes) * (1 + source.cost)
+    work = ceil_div(product(reduced), lanes) * (1 + source.cost)
     with kernel.grid(writer.output.shape, work) as index:
         total = reducer.start(kernel, 1, 1)
         with kernel.grid(rows) as row:
@@ -128,7 +129,7 @@ def _down_columns(
     lanes = min(lanes, 1 << (columns.bit_length() - 1))
     vectors = math.ceil(columns / lanes)
     count = math.ceil(vectors / math.ceil(vectors / _ACCUMULATORS))
-    work = typical(product([*rows, extent])) * count * (1 + source.cost)
+    work = product([*rows, extent]) * count * (1 + source.cost)
     with kernel.grid([*outer, math.ceil(vectors / count)], work) as (*index, tile):
         starts = [
             kernel.let(tirx.min((tile * count + i) * lanes, as_expr(columns - lanes)))
@@ -144,6 +145,23 @@ def _down_columns(
             first = [*index, *[0] * (len(rows) + 1), start]
             _finish(kernel, reducer, totals, i, source, first, [*rows, extent])
             writer.write(kernel, [*index, start], lanes, totals[i])
+
+
+@loop_nest
+def _down_open_columns(
+    kernel: Kernel, writer: Writer, source: Fused, reducer: Reducer, lanes: int
+) -> None:
+    *rows, extent, _ = source.views[0].shape[writer.output.rank - 1 :]
+    work = product([*rows, extent]) * (1 + source.cost)
+    for (*index, start), width in kernel.sweep(writer.output.shape, lanes, work):
+        totals = reducer.start(kernel, 1, width)
+        with kernel.grid(rows) as row:
+            for step, sums in _blocked(kernel, reducer, extent, totals, 1, width, bool(rows)):
+                value = kernel.let(source.value(kernel, [*index, *row, step, start], width))
+                sums[0] = reducer.combine(sums[0], value)
+        first = [*index, *[0] * (len(rows) + 1), start]
+        _finish(kernel, reducer, totals, 0, source, first, [*rows, extent])
+        writer.write(kernel, [*index, start], width, totals[0])
 
 
 def _finish(

@@ -1,10 +1,11 @@
 """Sliding windows over a tile of neighbouring outputs, as convolution and pooling need.
 
-Padding is not stored: taps that fall outside the input are skipped.
+Padding is not stored: taps that fall outside the input are skipped. With fixed sizes, each tile at
+a border has code of its own. With open ones, the code has a few variants, and a tile picks one.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -15,10 +16,15 @@ from tvm_prep.cpu.kernels.elementwise import fill
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
-from tvm_prep.ops.sizes.size import Size, ceil_div
+from tvm_prep.ops.sizes.size import Size, ceil_div, is_static
 
 # Each tile at a border has code of its own. Beyond this many, a padded copy is the better deal.
 _MOST_BORDER_TILES = 4
+
+# A tap's index, and the input's index for each row that it applies to.
+Tap = tuple[list[Expr], dict[int, list[Expr]]]
+# A block after which the rows whose condition holds are as they were before it.
+Undo = Callable[[Sequence[Expr]], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -47,10 +53,18 @@ class Tiling:
     inputs: Sequence[Size]
     extent: Size  # outputs along the tiled axis
     rows: int
+    few_rows: int = 0
+    """With an open extent: the rows of a cheaper variant for a short last tile, or 0 for none."""
 
     @property
     def count(self) -> Size:
         return ceil_div(self.extent, self.rows)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the tiles at the ends are known only at run time."""
+        is_padded = self.windows[-1].is_padded
+        return not is_static([self.extent, self.inputs[-1] if is_padded else 0])
 
     def start(self, tile: Expr) -> Expr:
         if isinstance(self.extent, int):
@@ -83,28 +97,105 @@ class Tiling:
         return found
 
     def taps(
-        self, kernel: Kernel, outer: Sequence[Expr], tile: Expr, unroll: int = 0
-    ) -> Iterator[tuple[list[Expr], dict[int, list[Expr]]]]:
-        """Loop over the window. Yields the tap's index, and the input's index for each row."""
-        window = self.windows[-1]
+        self,
+        kernel: Kernel,
+        outer: Sequence[Expr],
+        tile: Expr,
+        unroll: int = 0,
+        undo: Undo | None = None,
+    ) -> Iterator[Tap]:
+        """Loop over the window.
+
+        At an open border, a tap is given row by row. With `undo` it is given for all the rows at
+        once, which pays where a tap is much work.
+        """
         start = kernel.let(self.start(tile))
+        if self.is_open:
+            yield from self._open_taps(kernel, outer, start, unroll, undo)
+            return
         outputs = [start + row for row in range(self.rows)]
-        if not isinstance(self.extent, int):  # Rows past the end repeat the last one.
-            outputs = [kernel.let(tirx.min(row, as_expr(self.extent) - 1)) for row in outputs]
         for condition, inside in self._variants(tile):
-            with (
-                nullcontext() if condition is None else kernel.when(condition),
-                ExitStack() as loops,
-            ):
-                taps, positions = [], []
-                for axis, output in enumerate(outer):
-                    first, count = _tap_range(self.windows[axis], output, self.inputs[axis])
-                    taps.append(loops.enter_context(kernel.loop(count, first)))
-                    positions.append(self.windows[axis].position(output, taps[-1]))
-                for rows, first, count in _runs(inside, unroll):
-                    with kernel.loop(count, first) as tap:
-                        reads = {r: [*positions, window.position(outputs[r], tap)] for r in rows}
-                        yield [*taps, tap], reads
+            with nullcontext() if condition is None else kernel.when(condition):
+                yield from self._fixed_taps(kernel, outer, outputs, inside, unroll)
+
+    def _fixed_taps(
+        self,
+        kernel: Kernel,
+        outer: Sequence[Expr],
+        outputs: Sequence[Expr],
+        inside: list[range],
+        unroll: int,
+    ) -> Iterator[Tap]:
+        """`inside` has the rows that each tap applies to."""
+        window = self.windows[-1]
+        with self._outer_taps(kernel, outer) as (taps, positions):
+            for rows, first, count in _runs(inside, unroll):
+                with kernel.loop(count, first) as tap:
+                    reads = {r: [*positions, window.position(outputs[r], tap)] for r in rows}
+                    yield [*taps, tap], reads
+
+    def _open_taps(
+        self, kernel: Kernel, outer: Sequence[Expr], start: Expr, unroll: int, undo: Undo | None
+    ) -> Iterator[Tap]:
+        window, left = self.windows[-1], kernel.let(as_expr(self.extent) - start)
+        limit, outputs = as_expr(self.inputs[-1]), [start + row for row in range(self.rows)]
+        # Rows past the end repeat the last one.
+        clamped = [kernel.let(tirx.min(row, as_expr(self.extent) - 1)) for row in outputs]
+        is_inside = tirx.const(True, "bool")
+        if window.is_padded:
+            last = window.position(outputs[-1], window.size - 1)
+            is_inside = kernel.let(tirx.And(window.position(start, 0) >= 0, last < limit))
+        # Unrolled taps share loads only where the rows are a fixed distance apart.
+        is_exact = window.is_padded or window.size > 1
+        is_usual = kernel.let(
+            tirx.And(is_inside, left > (self.rows - 1 if is_exact else self.few_rows))
+        )
+        with kernel.when(is_usual):
+            whole = [range(self.rows)] * window.size
+            yield from self._fixed_taps(
+                kernel, outer, outputs if is_exact else clamped, whole, unroll
+            )
+        if not is_exact and not self.few_rows:
+            return
+        with kernel.when(tirx.And(tirx.Not(is_usual), limit > 0)):
+            if is_exact:
+                yield from self._border_taps(kernel, outer, clamped, left, undo)
+            else:
+                yield from self._fixed_taps(kernel, outer, clamped, [range(self.few_rows)], unroll)
+
+    def _border_taps(
+        self,
+        kernel: Kernel,
+        outer: Sequence[Expr],
+        outputs: Sequence[Expr],
+        left: Expr,
+        undo: Undo | None,
+    ) -> Iterator[Tap]:
+        window, limit = self.windows[-1], as_expr(self.inputs[-1])
+        with self._outer_taps(kernel, outer) as (taps, positions), kernel.loop(window.size) as tap:
+            places = [kernel.let(window.position(output, tap)) for output in outputs]
+            safe = [kernel.let(tirx.max(tirx.min(at, limit - 1), as_expr(0))) for at in places]
+            if undo is None:
+                for row, at in enumerate(places):
+                    with kernel.when(tirx.And(tirx.EQ(at, safe[row]), left > row)):
+                        yield [*taps, tap], {row: [*positions, at]}
+                return
+            outside = [tirx.NE(at, kept) for at, kept in zip(places, safe, strict=True)]
+            with undo(outside) if window.is_padded else nullcontext():
+                yield [*taps, tap], {row: [*positions, at] for row, at in enumerate(safe)}
+
+    @contextmanager
+    def _outer_taps(
+        self, kernel: Kernel, outer: Sequence[Expr]
+    ) -> Iterator[tuple[list[Expr], list[Expr]]]:
+        """Loop over the taps of the other axes. Yields them, and where they are in the input."""
+        with ExitStack() as loops:
+            taps, positions = [], []
+            for axis, output in enumerate(outer):
+                first, count = _tap_range(self.windows[axis], output, self.inputs[axis])
+                taps.append(loops.enter_context(kernel.loop(count, first)))
+                positions.append(self.windows[axis].position(output, taps[-1]))
+            yield taps, positions
 
     def _variants(self, tile: Expr) -> Iterator[tuple[Expr | None, list[range]]]:
         borders = self.borders()
@@ -119,10 +210,9 @@ class Tiling:
 
 
 def fit_tiling(task: KernelTask, data: View, tiling: Tiling, padding: float) -> tuple[View, Tiling]:
-    """Pad the tiled axis of `data`, its last but one, if the tiles cannot skip the padding."""
+    """Pad the tiled axis of `data`, its last but one, if too many tiles touch the padding."""
     window, limit = tiling.windows[-1], tiling.inputs[-1]
-    fixed = isinstance(limit, int) and isinstance(tiling.extent, int)
-    if not window.is_padded or (fixed and len(tiling.borders()) <= _MOST_BORDER_TILES):
+    if len(tiling.borders()) <= _MOST_BORDER_TILES:
         return data, tiling
     axis, before = data.rank - 2, max(window.before, 0)
     shape = (*data.shape[:axis], limit + (before + window.after), data.shape[-1])

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm_prep.cpu.kernels.products import FLOAT32, Product
 from tvm_prep.cpu.target import Machine
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
-from tvm_prep.ops.sizes.size import Size, ceil_div, static, typical
+from tvm_prep.ops.sizes.size import Size, ceil_div, limits, static, typical
 
 # What current x86 and Arm server cores have in common.
 _FMAS_PER_CYCLE = _LOADS_PER_CYCLE = 2
@@ -78,8 +78,8 @@ def choose_tile(
     while isinstance(columns, int) and lanes >= 2 * columns and lanes > 4 and not how.full_vectors:
         lanes //= 2
     height = typical(extent)
-    if not isinstance(extent, int) and height >= _MANY_ROWS:
-        height = _ANY_ROWS
+    if not isinstance(extent, int):  # `few_rows` serves the short ones.
+        height = int(min(limits(extent)[1], _ANY_ROWS))
     needed = math.ceil(typical(columns) / lanes)
     # Rows whose distance is a multiple of the way size compete for one cache set.
     sets = _L1_WAY_BYTES // math.gcd(row_bytes, _L1_WAY_BYTES)
@@ -114,3 +114,9 @@ def choose_tile(
         (tile for tile in tiles if tile[1] == vectors and tile[0] <= max(height, 1)), key=cycles
     )
     return rows, Panels(columns, lanes, vectors)
+
+
+def few_rows(rows: int, panels: Panels) -> int:
+    """The rows of a second tile over the same panels. Fewer would only wait for their own sums."""
+    enough = max(_FMAS_PER_CYCLE * _FMA_LATENCY // panels.vectors, 1)
+    return enough if enough < rows else 0

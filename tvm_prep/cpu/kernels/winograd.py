@@ -93,7 +93,7 @@ def convolve_in_tiles(task: KernelTask, windows: Sequence[Window], size: int) ->
         task.name = "winograd_out"
         return [_transform_output(writer, mixed, size, lanes)]
 
-    part, parts = tirx.Var("part", "int64"), static(batch) // static(images)
+    part, parts = tirx.Var("part", "int64"), batch // static(images)
 
     def in_part(view: View) -> View:
         return view.slice(0, size_of(part) * images, images)
@@ -104,13 +104,19 @@ def convolve_in_tiles(task: KernelTask, windows: Sequence[Window], size: int) ->
         _transform_output(writer.rearranged(in_part), task.workspace(mixed), size, lanes),
     ]
     task.name = "winograd_in_parts"
-    return [replace(repeated(part, parts, body), macs=mixing.macs * parts)]
+    return [
+        replace(
+            repeated(part, parts, body), macs=mixing.macs * parts if isinstance(parts, int) else 0
+        )
+    ]
 
 
 def _images_at_once(tiles: tuple[Size, ...], tile_bytes: int) -> Size:
     """A divisor of the batch, small enough that the transformed patches stay in the cache."""
     batch, per_image = tiles[0], product(tiles[1:])
-    if not isinstance(batch, int) or not isinstance(per_image, int) or not batch * per_image:
+    if not isinstance(batch, int) or not isinstance(per_image, int):
+        return 1 if typical(per_image) >= _FEWEST_TILES else batch
+    if not batch * per_image:
         return batch
     wanted = max(_CACHED_BYTES // tile_bytes // per_image, math.ceil(_FEWEST_TILES / per_image))
     return next(n for n in range(min(wanted, batch), batch + 1) if batch % n == 0)

@@ -62,6 +62,12 @@ def _copying_zero(
         # A 0 would ask an empty input to fill a shape that is not. So the size stays provable.
         sizes.require(node, dim - 1, "the elements do not fill the shape")
         return dim
+    is_whole = all(algebra.bounds(other)[0] >= 0 for other in target)
+    if is_size and is_whole and sizes.follows_from_inputs(dim) and node.outputs[0].uses():
+        # This refuses more than the node does only where two axes of the inputs are empty at once.
+        slack = algebra.if_equal(dim, 0, -shape[axis], 0)
+        sizes.require(node, slack, "the elements do not fill the shape")
+        return dim
     return algebra.if_equal(dim, 0, shape[axis], dim)
 
 

@@ -38,6 +38,7 @@ class Sizes:
         """Sizes that must not be negative when a node runs, each with what is wrong if it is."""
         self.growing: dict[ir.Node, list[Shape]] = {}
         """Result shapes that may have more elements than a tensor can."""
+        self._equals: dict[Size, Size] = {}  # to the simpler size that each was checked to be
         self._joins: dict[Size, set[Size]] = {}
 
     def shape(self, value: ir.Value | None) -> Shape | None:
@@ -135,11 +136,12 @@ class Sizes:
 
     def equal(self, node: ir.Node, dims: Sequence[Size]) -> Size:
         """The one size of axes that must be equal: a number, if one of them is."""
-        chosen = next((dim for dim in dims if isinstance(dim, int)), dims[0])
+        chosen = min(dims, key=lambda dim: (not isinstance(dim, int), len(root_symbols(dim))))
         for dim in dims:
             self.require_equal(node, dim, chosen, _MISMATCH)
             if dim != chosen and node.graph is self.graph:
                 self.meetings.append((chosen, dim, True))
+                self._equals[dim] = chosen
         return chosen
 
     def _joined(self, node: ir.Node, column: Sequence[Size]) -> Size:
@@ -158,7 +160,7 @@ class Sizes:
             joined = self.algebra.extent(self.algebra.if_equal(joined, 1, dim, joined), node.graph)
         if joined not in distinct:
             self._joins[joined] = set(distinct).union(*(self._joins.get(d, ()) for d in distinct))
-        return joined
+        return self._equals.get(joined, joined)
 
 
 def as_content(elements: Sequence[Size], shape: Sequence[int]) -> np.ndarray:
