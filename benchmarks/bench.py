@@ -40,7 +40,7 @@ def measure(name: str, thread_counts: list[int], rounds: int, seconds: float) ->
             wrapped = name in STATIC_MODELS and threads == thread_counts[0]
             more = {WRAPPER: ("benchmarks.engines:named_wrapper", name)} if wrapped else {}
             with started(bundle, path, feeds, threads, more) as engines:
-                timings = time_in_turns(list(engines.values()), rounds, seconds)
+                (timings,) = time_in_turns(list(engines.values()), rounds, seconds)
                 errors = []
                 for unseen in map(model.inputs, (UNSEEN_SEED, UNSEEN_SEED + 1, *[BLANK] * detects)):
                     expected = engines[ONNX_RUNTIME].run(unseen)

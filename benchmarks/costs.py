@@ -72,7 +72,7 @@ def measure(model: Model, folder: Path) -> list[float | None]:
                 )
             )
             engines[-1].run(feeds)
-        times = {name: timing.median for name, timing in time_in_turns(engines, 5, 0.15).items()}
+        times = {name: timing.median for name, timing in time_in_turns(engines, 5, 0.15)[0].items()}
     stock = stock_seconds(model)
     return [
         stock and taken["one"] / stock,

@@ -53,7 +53,9 @@ def main() -> int:
         with started(bundle, path, feeds, threads=1) as engines:
             pair = engines[OURS], engines[ONNX_RUNTIME]
             error = relative_error(*(engine.run(feeds) for engine in pair))
-            ours, onnxruntime = (timing.median for timing in time_in_turns(pair, 5, 0.25).values())
+            ours, onnxruntime = (
+                timing.median for timing in time_in_turns(pair, 5, 0.25)[0].values()
+            )
     for title, taken in (("Stock TVM", stock), ("ONNX Runtime", onnxruntime), ("tvm_prep", ours)):
         say(f"{title:<14}{taken:8.1f} ms  {taken / onnxruntime:6.2f} x ONNX Runtime's time")
     say(f"Largest difference from ONNX Runtime: {error:.1e} of the largest output value.")

@@ -20,10 +20,12 @@ from tvm_prep.report.version import VERSION
 if TYPE_CHECKING:
     from tvm_prep.batch.running import check_batch, run_batch
     from tvm_prep.cpu.pipeline import cpu_pipeline
+    from tvm_prep.exporting.folder import export
     from tvm_prep.pipeline.compile import compile
     from tvm_prep.pipeline.from_onnx import from_onnx
     from tvm_prep.pipeline.prepare import prepare
     from tvm_prep.runtime.loading import load
+    from tvm_prep.session.inference import InferenceSession
 
 # ONNX Runtime reads this once, when it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -33,6 +35,7 @@ __all__ = [
     "BundleError",
     "ConfigError",
     "GuardError",
+    "InferenceSession",
     "InputError",
     "InternalError",
     "InvalidModelError",
@@ -42,6 +45,7 @@ __all__ = [
     "check_batch",
     "compile",
     "cpu_pipeline",
+    "export",
     "from_onnx",
     "load",
     "prepare",
@@ -50,6 +54,8 @@ __all__ = [
 
 # Imported on first use, so that `load` needs no onnx and `prepare` needs no TVM.
 _HOMES = {
+    "InferenceSession": "tvm_prep.session.inference",
+    "export": "tvm_prep.exporting.folder",
     "check_batch": "tvm_prep.batch.running",
     "compile": "tvm_prep.pipeline.compile",
     "cpu_pipeline": "tvm_prep.cpu.pipeline",

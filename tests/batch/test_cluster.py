@@ -7,7 +7,7 @@ from distributed import LocalCluster
 from tests.batch import scenario
 from tvm_prep.batch.cluster import check_same_tools
 from tvm_prep.batch.errors import JobError
-from tvm_prep.batch.toolchain import toolchain
+from tvm_prep.cache.fingerprints import toolchain
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import tvm_prep
 from tests.batch import scenario
 from tests.batch.scenario import COMMAND, assert_multiplies, summary
-from tvm_prep.batch.cache import Cache
+from tvm_prep.cache.bundles import Cache
 from tvm_prep.cli.commands import app
 from tvm_prep.runtime import storage
 

@@ -8,9 +8,9 @@ import pytest
 
 from tests.batch.scenario import WEIGHTS, write_dense, write_scenario
 from tvm_prep import InvalidModelError, PrepError
-from tvm_prep.batch import toolchain
 from tvm_prep.batch.job_file import read_job_file
 from tvm_prep.batch.sources import Sources
+from tvm_prep.cache import fingerprints as toolchain
 
 JOB = """\
 jobs:

@@ -3,8 +3,16 @@ import pytest
 import tvm_prep
 from tests.runtime.samples import assert_is_dense, dense
 from tvm_prep import BundleError
+from tvm_prep.cpu import target as target_module
 from tvm_prep.cpu.target import describe_target, resolve_target
-from tvm_prep.runtime.cpu_features import _ARM_BITS, _X86_FLAGS, architecture, why_not_runnable
+from tvm_prep.runtime import cpu_features
+from tvm_prep.runtime.cpu_features import (
+    ARM_BITS,
+    X86_BITS,
+    architecture,
+    reported,
+    why_not_runnable,
+)
 
 x86 = pytest.mark.skipif(architecture() != "x86_64", reason="needs an x86_64 machine")
 
@@ -16,13 +24,14 @@ def test_this_machine_runs_native_code():
 @pytest.mark.parametrize(
     ("table", "triple", "cpus"),
     [
-        (_X86_FLAGS, "x86_64-linux-gnu", ["graniterapids", "znver5", "bdver2"]),
-        (_ARM_BITS, "aarch64-linux-gnu", ["neoverse-v2", "apple-m4", "ampere1b"]),
+        (X86_BITS, "x86_64-linux-gnu", ["diamondrapids", "arrowlake-s", "znver5", "bdver2"]),
+        (ARM_BITS, "aarch64-linux-gnu", ["neoverse-v2", "apple-m4", "ampere1b"]),
     ],
 )
 def test_feature_names_are_llvms(table, triple, cpus):
     """A misspelt name would never be checked."""
-    targets = [resolve_target({"mtriple": triple, "mcpu": cpu}) for cpu in cpus]
+    more = ["+cf"] if "x86" in triple else []  # No CPU implies this part of APX.
+    targets = [resolve_target({"mtriple": triple, "mcpu": cpu, "mattr": more}) for cpu in cpus]
     assert table.keys() <= {
         name for target in targets for name in describe_target(target)["features"]
     }
@@ -46,3 +55,28 @@ def test_code_that_would_crash_is_neither_run_nor_loaded(tmp_path):
     compiled.save(tmp_path / "b")
     with pytest.raises(BundleError, match=r"lacks .*(fma4|avx512f)"):
         tvm_prep.load(tmp_path / "b")
+
+
+@x86
+def test_the_cpu_reports_all_that_linux_lists():
+    listed = {name for name, has in cpu_features.listed_by_linux().items() if has}
+    assert {"sse3", "sse4.2"} <= listed <= {name for name, has in reported().items() if has}
+
+
+@x86
+def test_native_leaves_out_what_the_cpu_hides_and_adds_what_its_name_lacks(monkeypatch):
+    """A virtual machine can hide AVX-512 on a CPU whose name implies it, or have a generic name."""
+    monkeypatch.setattr(target_module.codegen, "llvm_get_system_cpu", lambda: "diamondrapids")
+    compiled = tvm_prep.compile(dense())
+    assert compiled.report.verification.status == "passed"
+    assert_is_dense(compiled)
+    monkeypatch.setattr(target_module.codegen, "llvm_get_system_cpu", lambda: "x86-64")
+    features = describe_target(resolve_target("native"))["features"]
+    assert {name for name, has in reported().items() if has} <= set(features)
+
+
+@x86
+@pytest.mark.parametrize("feature", ["egpr", "avx10.2"])
+def test_apx_and_avx10_are_checked(feature):
+    target = {"arch": "x86_64", "cpu": "future", "features": [feature]}
+    assert (why_not_runnable(target) is None) == reported()[feature]

@@ -10,7 +10,7 @@ from tvm_prep.batch.errors import JobError
 from tvm_prep.batch.job import Limits
 from tvm_prep.batch.process import POLL_SECONDS, Watcher, build_in_process, scratch_folder
 from tvm_prep.batch.sources import Source, Sources
-from tvm_prep.batch.toolchain import toolchain
+from tvm_prep.cache.fingerprints import toolchain
 from tvm_prep.errors import ConfigError
 
 Files = dict[str, list[bytes]]

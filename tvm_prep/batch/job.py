@@ -9,9 +9,10 @@ from typing import Any, Literal
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from tvm_prep.errors import ConfigError
-from tvm_prep.report.record import Report
+from tvm_prep.report.record import Report, Shapes
 
 SUMMARY, REPORT = "summary.json", "report.html"
+EXPORT_SUFFIX = ".export"
 DURATION = r"^(\d+\.?\d*) *(s|m|min|h)?$"
 MEMORY = r"^\d+\.?\d* *[kKmMgGtT](i?[bB])?$"
 
@@ -36,6 +37,8 @@ class Job:
     """An absolute path or an hf:// address."""
     options: dict[str, Any]
     limits: Limits
+    export: str | None = None
+    """The name of the library to export the bundle as."""
 
     @property
     def label(self) -> str:
@@ -53,6 +56,10 @@ class JobResult:
     seconds: float = 0.0
     report: Report | None = None
     warnings: list[str] = field(default_factory=list)
+    shapes: list[Shapes] = field(default_factory=list)
+    """Of the inputs, for each variant."""
+    bundle_bytes: int | None = None
+    export: Path | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -62,6 +69,9 @@ class JobResult:
             "error": self.error,
             "model": self.model,
             "bundle": f"{self.name}/{self.target}" if self.bundle else None,
+            "shapes": self.shapes,
+            "bundle_bytes": self.bundle_bytes,
+            "export": f"{self.name}/{self.export.name}" if self.export else None,
             "seconds": round(self.seconds, 2),
             "warnings": self.warnings,
             "report": self.report.to_dict() if self.report else None,

@@ -1,5 +1,6 @@
 """Read a job file, and report everything that is wrong with it at once."""
 
+import json
 import os
 import re
 import unicodedata
@@ -15,7 +16,10 @@ from tvm_prep.batch.job import REPORT, SUMMARY, Job, Limits, parse_memory, parse
 from tvm_prep.batch.schema import ANCHOR_PREFIX, DEFAULT_KEYS, FILE_KEYS, FOLDER_NAME, JOB_KEYS
 from tvm_prep.batch.targets import Targets
 from tvm_prep.errors import ConfigError
+from tvm_prep.exporting.c_text import DEFAULT_NAME, checked_name
+from tvm_prep.native.toolchain import find_toolchain
 from tvm_prep.options import did_you_mean
+from tvm_prep.runtime.cpu_features import architecture
 
 MAX_BUILDS = 10_000
 
@@ -106,12 +110,13 @@ class _Reader:
         targets = settings.pop("targets", None) or self._targets(
             YamlNode("native", node.line, "native")
         )
+        export = settings.pop("export", None)
         if len(self.jobs) + len(targets) > MAX_BUILDS:
             self._faults.add(node.line, f"The file passes the limit of {MAX_BUILDS:,} builds.")
             raise self._faults.error()
         if name and model:
             self.jobs += [
-                Job(name, target, spec, model, settings, limits) for target, spec in targets
+                Job(name, target, spec, model, settings, limits, export) for target, spec in targets
             ]
 
     def _settings(self, mapping: dict[str, YamlNode], known: dict[str, Any]) -> dict[str, Any]:
@@ -131,6 +136,11 @@ class _Reader:
                 return self._model(_text(key, node), node.line)
             case "target" | "targets":
                 return self._targets(node)
+            case "export":
+                given = node.plain()
+                if isinstance(given, bool):
+                    return DEFAULT_NAME if given else None
+                return checked_name(_text(key, node))
             case "timeout":
                 return parse_timeout(node.plain())
             case "memory":
@@ -166,7 +176,10 @@ class _Reader:
             with self._faults.at(item.line):
                 name, spec = _named_target(item)
                 self._claim(folders, "target", name, item.line)
-                targets.append((name, self.targets.resolve(spec)))
+                targets.append((name, resolved := self.targets.resolve(spec)))
+                if self._check_paths:
+                    triple = json.loads(resolved).get("mtriple") or architecture()
+                    find_toolchain(triple.split("-")[0].replace("arm64", "aarch64"))
         return targets
 
     def _claim(self, folders: dict[str, tuple[str, int]], noun: str, name: str, line: int) -> None:

@@ -1,34 +1,38 @@
 """`run_batch`: build the jobs of a file in parallel, and write the summary and the report."""
 
 import json
+import math
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import psutil
 
 from tvm_prep.batch import worker
-from tvm_prep.batch.cache import Cache, deliver
 from tvm_prep.batch.cluster import Cluster
 from tvm_prep.batch.display import Display
 from tvm_prep.batch.errors import JobError, UnreadableModelError
-from tvm_prep.batch.files import replace_text
 from tvm_prep.batch.hub import is_address
-from tvm_prep.batch.job import REPORT, SUMMARY, BatchResult, Job, JobResult
+from tvm_prep.batch.job import EXPORT_SUFFIX, REPORT, SUMMARY, BatchResult, Job, JobResult
 from tvm_prep.batch.job_file import JobFile, read_job_file
-from tvm_prep.batch.notes import Notes
 from tvm_prep.batch.process import POLL_SECONDS, Watcher, build_in_process, scratch_folder
 from tvm_prep.batch.sources import Sources
-from tvm_prep.batch.toolchain import fingerprint
+from tvm_prep.cache.bundles import Cache, deliver, size_limit
+from tvm_prep.cache.files import replace_text
+from tvm_prep.cache.fingerprints import fingerprint
+from tvm_prep.cache.notes import Notes
 from tvm_prep.errors import BundleError, ConfigError
+from tvm_prep.exporting.folder import export_bundle
 from tvm_prep.report.html import render_batch
 from tvm_prep.report.trace import ignoring
 from tvm_prep.runtime import storage
+from tvm_prep.runtime.threads import memory_limit, thread_count
 
 PathLike = str | os.PathLike[str]
 
@@ -59,6 +63,7 @@ def run_batch(
     """
     if parallel is not None and (type(parallel) is not int or parallel < 1):
         raise ConfigError(f"`parallel` is a whole number, 1 or more, not {parallel!r}.")
+    size_limit()  # A wrong one is refused before anything is built.
     file = read_job_file(Path(job_file), None if cache is None else Path(cache))
     jobs = file.select(_names(only))
     display = Display(len(jobs), progress)
@@ -67,7 +72,7 @@ def run_batch(
         if cluster:
             stack.callback(cluster.close)
         _make_folder(file.output, "output")
-        _make_folder(file.cache, "cache")
+        _make_folder(file.cache, "cache", 0o700)
         file.targets.remember()
         batch = _Batch(file, jobs, cluster, display)
         try:
@@ -88,6 +93,7 @@ class _Batch:
         self._jobs, self._cluster, self._display = jobs, cluster, display
         self._unreadable = Notes(file.cache / "unreadable")
         self._results: dict[str, JobResult] = {}
+        self._stored: set[str] = set()
         self._stopping = False
         self._busy = 0
         self._changed = threading.Condition()
@@ -120,8 +126,8 @@ class _Batch:
             with ignoring("The scheduler is lost, as each job will report", Exception):
                 return max(1, self._cluster.threads())
             return 1
-        by_memory = psutil.virtual_memory().total // _MEMORY_FOR_EACH_JOB
-        return max(1, min(len(os.sched_getaffinity(0)), by_memory))
+        memory = min(psutil.virtual_memory().total, memory_limit() or math.inf)
+        return max(1, min(thread_count(None), int(memory // _MEMORY_FOR_EACH_JOB)))
 
     def _attempt(self, job: Job) -> None:
         started = time.monotonic()
@@ -150,8 +156,11 @@ class _Batch:
             show(step)
 
         done = partial(JobResult, job.name, job.target, job.model, bundle=destination)
-        if report := self._cache.restore(key, destination):
-            return done("cached", report=report, seconds=time.monotonic() - started)
+        # A status must not depend on which of two equal jobs in a batch happened to end first.
+        if key not in self._stored and (
+            report := self._cache.use(key, lambda contents, _: deliver(contents, destination))
+        ):
+            return _delivered(done("cached", report=report), job, started)
         verdict_key = fingerprint(key, job.model)  # The message names the path.
         if verdict := self._unreadable.recall(verdict_key):
             return done("failed", verdict, bundle=None, warnings=[_REMEMBERED])
@@ -168,11 +177,12 @@ class _Batch:
             sources.check_unchanged()
             with storage.reading(folder / worker.BUNDLE) as contents:
                 try:
+                    self._stored.add(key)
                     self._cache.store(key, contents)
                 except (BundleError, OSError) as error:
                     warnings.append(f"The bundle is not in the cache. {error}")
                 report = deliver(contents, destination)
-        return done("built", report=report, warnings=warnings, seconds=time.monotonic() - started)
+        return _delivered(done("built", report=report, warnings=warnings), job, started)
 
     def _destination(self, job: Job) -> Path:
         destination = self._output / job.name / job.target
@@ -199,6 +209,22 @@ class _Batch:
             raise JobError(_INTERRUPTED)
 
 
+def _delivered(result: JobResult, job: Job, started: float) -> JobResult:
+    """The result of a job whose bundle is in place, once that is exported if the job asks."""
+    assert result.bundle is not None
+    with storage.reading(result.bundle) as contents:
+        shapes = [variant.shapes for variant in contents.manifest.variants]
+        size = sum(entry.size for entry in contents.manifest.files.values())
+    result = replace(result, shapes=shapes, bundle_bytes=size)
+    if job.export:
+        folder = result.bundle.with_name(job.target + EXPORT_SUFFIX)
+        if folder.is_symlink():
+            raise JobError(f"{folder} is a link. Remove it.")
+        remarks = export_bundle(result.bundle, folder, job.export)
+        result = replace(result, export=folder, warnings=[*result.warnings, *remarks])
+    return replace(result, seconds=time.monotonic() - started)
+
+
 def _names(only: str | Iterable[str]) -> Iterable[str]:
     return [only] if isinstance(only, str) else only
 
@@ -207,9 +233,9 @@ def _failed(job: Job, error: str, seconds: float = 0.0) -> JobResult:
     return JobResult(job.name, job.target, job.model, "failed", error, seconds=seconds)
 
 
-def _make_folder(folder: Path, noun: str) -> None:
+def _make_folder(folder: Path, noun: str, mode: int = 0o777) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode, parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(
             f"Cannot create the {noun} folder {folder}: {error.strerror}. Choose another path."

@@ -64,6 +64,10 @@ DEFAULT_KEYS: dict[str, Schema] = {
         "pattern": MEMORY,
         **_TEXT,
     },
+    "export": {
+        "description": "Also export for C, into TARGET.export: true, or the library's name.",
+        "type": ["boolean", "string"],
+    },
     **{
         name: _option(name, schema)
         for name, schema in Options.model_json_schema()["properties"].items()

@@ -1,5 +1,6 @@
 """The `bench` command."""
 
+import itertools
 import json
 import sys
 from dataclasses import asdict
@@ -29,7 +30,15 @@ def bench(
             help="The ONNX file for the other engines. Default: the one that was compiled.",
         ),
     ] = None,
-    samples: flags.Inputs = None,
+    samples: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--sample",
+            metavar="PATH",
+            help="The inputs: an .npz file or a test_data_set_N folder. "
+            "Several are called in rotation.",
+        ),
+    ] = None,
     threads: flags.Threads = None,
     with_profile: Annotated[
         bool, typer.Option("--profile", help="Also time each kernel, on one thread.")
@@ -40,15 +49,21 @@ def bench(
     with reported(BundleError):
         from tvm_prep.cli.timing.comparison import started, time_in_turns
 
-        sample = flags.only_sample(samples or [])
         model = tvm_prep.load(bundle, threads)
-        feeds = _checked(model, read_sample(sample, model.get_inputs()) if sample else None)
+        given = [read_sample(sample, model.get_inputs()) for sample in samples or ()]
+        feeds, *others = [_checked(model, each) for each in given or [None]]
+        is_open = bool(others) or any(variant.dims for variant in model._contents.manifest.variants)
         if original is None and not (original := Path(model.report.model)).is_file():
             print(f"{original} is not here. Name it with --model to compare.", file=sys.stderr)
             original = None
-        with started(bundle, original, feeds, model.threads) as engines:
+        with started(bundle, original, feeds, model.threads, is_open=is_open) as engines:
+            for engine, more in itertools.product(engines.values(), others):
+                engine.run(more, adds=True)
             timings = time_in_turns(list(engines.values()), _ROUNDS, _SECONDS_A_TURN)
-        result = {"threads": model.threads, "engines": {k: asdict(t) for k, t in timings.items()}}
+        tables = [{name: asdict(timing) for name, timing in each.items()} for each in timings]
+        result: dict[str, Any] = {"threads": model.threads, "engines": tables[0]}
+        if others:
+            result["samples"] = dict(zip(map(str, samples or ()), tables, strict=True))
         if with_profile:
             from tvm_prep.cli.timing.profile import profile
 
@@ -83,16 +98,22 @@ def _made_up(model: Any) -> dict[str, Any]:
     return feeds
 
 
-def _lines(result: dict[str, Any]) -> list[str]:
-    ours = next(iter(result["engines"].values()))["median"]
-    lines = [
-        f"Threads: {result['threads']}",
-        f"{'':14}{'median ms':>10}{'spread':>18}{'ours / this':>13}{'peak MB':>9}",
-    ]
-    for name, timing in result["engines"].items():
+def _table(engines: dict[str, Any]) -> list[str]:
+    ours = next(iter(engines.values()))["median"]
+    lines = [f"{'':14}{'median ms':>10}{'spread':>18}{'ours / this':>13}{'peak MB':>9}"]
+    for name, timing in engines.items():
         spread = f"{timing['fastest']:.3g} to {timing['slowest']:.3g}"
         figures = f"{timing['median']:10.3f}{spread:>18}{ours / timing['median']:13.2f}"
         lines.append(f"{name:14}{figures}{timing['peak_megabytes']:9.0f}")
+    return lines
+
+
+def _lines(result: dict[str, Any]) -> list[str]:
+    lines = [f"Threads: {result['threads']}"]
+    if "samples" not in result:
+        lines += _table(result["engines"])
+    for sample, engines in result.get("samples", {}).items():
+        lines += ["", sample, *_table(engines)]
     if "kernels" in result:
         lines += ["", f"{'kernel':20}{'calls':>6}{'ms':>10}{'of peak':>9}  ONNX nodes"]
     for row in result.get("kernels", ()):

@@ -15,6 +15,7 @@ from tvm_prep.cli import flags
 from tvm_prep.cli.arrays import check_npz_destination, read_sample, write_npz
 from tvm_prep.cli.batch import batch
 from tvm_prep.cli.bench import bench
+from tvm_prep.cli.cache import cache
 from tvm_prep.cli.failures import reported
 from tvm_prep.errors import BundleError
 from tvm_prep.report.inspection import inspection_lines
@@ -211,7 +212,25 @@ def verify_bundle(
     _print_report(model.report, as_json)
 
 
+@app.command()
+def export(
+    bundle: flags.Bundle,
+    output: Annotated[Path, _output("DIR", "The folder to write.")],
+    name: Annotated[
+        str,
+        typer.Option(
+            "--name", metavar="NAME", help="For libNAME.so, NAME.h and the functions in it."
+        ),
+    ] = "model",
+) -> None:
+    """Export a bundle as a library and a program that need only the C library."""
+    with reported(BundleError):
+        tvm_prep.export(bundle, output, name)
+    print(f"Wrote lib{name}.so, {name}.h, {name}.weights, run.c and run in {output}")
+
+
 app.command()(batch)
+app.command()(cache)
 app.command()(bench)
 
 

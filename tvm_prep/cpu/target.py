@@ -9,6 +9,7 @@ from typing import Any
 from tvm.target import Target, codegen
 
 from tvm_prep.errors import ConfigError
+from tvm_prep.runtime.cpu_features import reported
 
 _X86 = "x86_64-unknown-linux-gnu"
 PRESETS: dict[str, dict[str, Any]] = {
@@ -114,7 +115,15 @@ def _from_text(text: str) -> dict[str, Any]:
 
 
 def _native() -> dict[str, Any]:
-    return {"mcpu": codegen.llvm_get_system_cpu(), "mtriple": codegen.llvm_get_system_triple()}
+    """This CPU by LLVM's name for it, with just the extensions that it reports.
+
+    A virtual machine often hides some that the name implies, AVX-512 above all.
+    """
+    config = {"mcpu": codegen.llvm_get_system_cpu(), "mtriple": codegen.llvm_get_system_triple()}
+    implied = _features(Target({"kind": "llvm", **config}))
+    added = [f"+{name}" for name, has in reported().items() if has and name not in implied]
+    hidden = [f"-{name}" for name, has in reported().items() if not has and name in implied]
+    return config | {"mattr": added + hidden} if added or hidden else config
 
 
 def _check_names(config: Mapping[str, Any]) -> None:

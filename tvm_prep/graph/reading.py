@@ -3,23 +3,22 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper
 
 from tvm_prep.errors import InvalidModelError, UnsupportedError
+from tvm_prep.graph.external_data import external_bytes
+from tvm_prep.graph.inputs.interface import TensorSpec
 from tvm_prep.graph.names import make_names_unique
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.graph.repairs import Repair, repair
 from tvm_prep.graph.skeleton import fault_of
 from tvm_prep.graph.writing import LARGE_WEIGHT
 from tvm_prep.report.faults import first_line
-from tvm_prep.runtime.alignment import aligned_empty
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
@@ -38,6 +37,8 @@ class Original:
     """Inputs that have an initializer. They are constants to us, as they are to TVM."""
     had_external_data: bool
     repairs: list[Repair]
+    overridable: list[TensorSpec] = field(default_factory=list)
+    """Those of the `defaults` that ONNX Runtime lets a call replace, as they are declared."""
 
 
 def read_model(source: ModelSource) -> Original:
@@ -65,18 +66,17 @@ def read_model(source: ModelSource) -> Original:
     weights = {}
     for tensor in proto.graph.initializer:
         if tensor.data_location == tensor.EXTERNAL and math.prod(tensor.dims) >= LARGE_WEIGHT:
-            with _external_file(tensor, path, name) as folder:
-                weights[tensor.name] = _read_weight(tensor, folder)
+            weights[tensor.name] = _read_weight(tensor, path, name)
         elif tensor.data_location == tensor.EXTERNAL:
             external.append(tensor)
     for tensor in external:
-        with _external_file(tensor, path, name) as folder:
-            external_data_helper.load_external_data_for_tensor(tensor, folder)
+        tensor.raw_data = external_bytes(tensor, path, name).tobytes()
         tensor.data_location = tensor.DEFAULT
         del tensor.external_data[:]
     # Exporters name a graph's nodes or do not; onnx_ir would number them, which helps nobody.
     _name_nodes(proto.graph)
     repairs = repair(proto)
+    may_override = proto.ir_version >= _FIRST_IR_WITH_PLAIN_INITIALIZERS
     try:
         with quiet():
             model, defaults = _to_graph(proto, weights)
@@ -85,7 +85,12 @@ def read_model(source: ModelSource) -> Original:
         fault = first_line(error.__cause__ or error)
     if fault:
         raise InvalidModelError(f"{name} is not valid ONNX: {fault}. Fix it or export it again.")
-    return Original(name, model, defaults, bool(external or weights), repairs)
+    overridable = [
+        TensorSpec.of(ir.serde.deserialize_value_info_proto(value, None))
+        for value in proto.graph.input
+        if may_override and value.name in defaults and value.type.HasField("tensor_type")
+    ]
+    return Original(name, model, defaults, bool(external or weights), repairs, overridable)
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -122,37 +127,13 @@ def _tensors_in_nodes(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                 nodes.extend(graph.node)
 
 
-@contextmanager
-def _external_file(tensor: onnx.TensorProto, path: Path | None, name: str) -> Iterator[str]:
-    """The folder of a tensor's data, for a block that reads it."""
-    location = next((entry for entry in tensor.external_data if entry.key == "location"), None)
-    folder = Path() if path is None else path.parent
-    if location is None or not (file := folder / location.value).is_file():
-        fix = "Put it beside the model." if path else "Pass the model's path, not a ModelProto."
-        where = "a file that it does not name" if location is None else str(file)
-        raise InvalidModelError(f"{name} keeps external data in {where}, which is missing. {fix}")
-    # ONNX refuses links, but a model hub's cache links both files into one folder.
-    if path is not None and file.resolve().parent == path.resolve().parent:
-        folder, location.value = file.resolve().parent, file.resolve().name
-    try:
-        yield str(folder)
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise InvalidModelError(
-            f"Cannot read the external data of {name} from {file}: {first_line(error)}. "
-            "Put a complete copy of that file beside the model."
-        ) from None
-
-
-def _read_weight(tensor: onnx.TensorProto, folder: str) -> ir.TensorProtocol:
+def _read_weight(tensor: onnx.TensorProto, path: Path | None, name: str) -> ir.TensorProtocol:
     """Protobuf would copy the data on each access. TVM can use this array where it is."""
-    stored = ir.serde.deserialize_tensor(tensor, folder)
-    assert isinstance(stored, ir.ExternalTensor)
-    if stored.length not in (None, stored.nbytes):
-        raise ValueError(f"the data of {tensor.name!r} does not fill its shape")
-    array = aligned_empty(tensor.dims, stored.dtype.numpy())
-    array[...] = stored.numpy()
-    stored.release()
-    return ir.Tensor(array, stored.dtype, name=tensor.name)
+    dtype, data = ir.DataType(tensor.data_type), external_bytes(tensor, path, name)
+    if dtype.bitwidth < 8:
+        packed = ir.PackedTensor(data, dtype, shape=ir.Shape(tensor.dims))
+        return ir.Tensor(packed.numpy(), dtype, name=tensor.name)
+    return ir.Tensor(data.view(dtype.numpy()).reshape(tensor.dims), dtype, name=tensor.name)
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:

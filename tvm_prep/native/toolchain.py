@@ -65,8 +65,8 @@ class Toolchain:
 
 
 @functools.cache
-def runtime_object(toolchain: Toolchain, *flags: str) -> bytes:
-    return toolchain.compile('#include "runtime.c"', "-O1", *flags)
+def runtime_object(toolchain: Toolchain) -> bytes:
+    return toolchain.compile('#include "runtime.c"', "-O1")
 
 
 def find_toolchain(arch: str) -> Toolchain:

@@ -17,7 +17,7 @@ from tvm_prep.ops.table import is_random, record_of, steering_operands, untruste
 _OWN_RULE = "replace it with a rule of your own (`rules`)"
 _FIX_SHAPES = "fix the input shapes with `shapes` or `dims`"
 _UNKNOWN_INPUT = "the rank of what reaches it is not known"
-_NAMES_LISTED = 5
+NAMES_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -167,8 +167,8 @@ def refusal(
     """One error for all of them, with nodes that share a cause on one line."""
     groups, lines = grouped(obstacles), []
     for (operator, cause, fix), names in groups.items():
-        more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
-        listed = ", ".join(map(repr, names[:_NAMES_LISTED]))
+        more = f" and {len(names) - NAMES_LISTED} more" if len(names) > NAMES_LISTED else ""
+        listed = ", ".join(map(repr, names[:NAMES_LISTED]))
         lines.append(f"- {operator} {listed}{more}: {cause}. {fix[0].upper()}{fix[1:]}.")
     count = sum(map(len, groups.values()))
     return UnsupportedError(

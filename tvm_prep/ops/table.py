@@ -48,6 +48,10 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for graph in graphs for node in graph.all_nodes() if is_random(node)]
 
 
+def is_quantised(model: ir.Model) -> bool:
+    return any(has_trait(node, Trait.QUANTISED) for node in model.graph.all_nodes())
+
+
 def steering_operands(node: ir.Node) -> list[tuple[ir.Value, str, Need]]:
     """The operands that steer a node and are not constant, each with its name and its need."""
     return [

@@ -12,6 +12,7 @@ from tvm_prep.errors import UnsupportedError
 from tvm_prep.graph.evaluation import HostError, HostModel, for_onnxruntime
 from tvm_prep.graph.inputs.interface import TensorSpec
 from tvm_prep.graph.nodes import constant
+from tvm_prep.graph.reading import Original
 from tvm_prep.graph.skeleton import skeleton
 from tvm_prep.graph.writing import is_large
 from tvm_prep.native.library import Linker, archived
@@ -40,8 +41,9 @@ from tvm_prep.verify.seeding import seeded
 class Bundler:
     """Takes one variant after another. What they have in common is kept once."""
 
-    def __init__(self, original: ir.Model, target: dict[str, Any], linker: Linker) -> None:
-        self._metadata, self._target, self._linker = _metadata(original), target, linker
+    def __init__(self, original: Original, target: dict[str, Any], linker: Linker) -> None:
+        self._metadata, self._target, self._linker = _metadata(original.model), target, linker
+        self._overridable = [_value([spec]) for spec in original.overridable]
         self._objects: list[bytes] = []
         self._files: dict[str, np.ndarray] = {}
         self._tensors = TensorPool()
@@ -59,7 +61,10 @@ class Bundler:
         stages = [
             self._tvm_stage(code)
             if code
-            else self._host_stage(seeded(stage.graph) if on_trial else stage.graph)
+            else replace(
+                self._host_stage(seeded(stage.graph) if on_trial else stage.graph),
+                nodes=stage.causes,
+            )
             for stage, code in zip(preparation.stages, codes, strict=True)
         ]
         guards = [
@@ -100,6 +105,7 @@ class Bundler:
             files={name: checksum(content) for name, content in files.items()},
             report=report.to_dict(),
             objects=archive,
+            overridable=self._overridable,
         )
         return Contents(manifest, files)
 

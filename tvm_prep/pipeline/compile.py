@@ -51,7 +51,7 @@ def compile_with(
         with timed("read"):
             original = read_model(model)
             variants = options_by_variant(original, options)
-        bundler = Bundler(original.model, cpu, builder.linker)
+        bundler = Bundler(original, cpu, builder.linker)
         for variant in variants:
             with _named_in_errors(variant) if len(variants) > 1 else nullcontext():
                 preparation = run_preparation(original, variant, progress, ties_by_name=False)
@@ -137,7 +137,7 @@ def _verify(
         warnings.warn(f"Verification skipped: {record.reason}.", stacklevel=5)
         return
     with progress.step("Verify the compiled code"), timed("verify the code"):
-        trial = Bundler(preparation.original.model, cpu, linker)
+        trial = Bundler(preparation.original, cpu, linker)
         trial.add(preparation, codes, on_trial=True)
         model = CompiledModel(trial.contents(on_trial=True), threads)
 

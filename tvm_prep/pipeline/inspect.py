@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from tvm_prep.graph.inputs.interface import TensorSpec, shape_text
+from tvm_prep.graph.inputs.interface import TensorSpec
 from tvm_prep.graph.inputs.request import Request, read_request
 from tvm_prep.graph.nodes import operator_name
 from tvm_prep.graph.reading import ModelSource, read_model
@@ -20,6 +20,7 @@ from tvm_prep.report.inspection import Finding, Inspection
 from tvm_prep.report.trace import tracing
 from tvm_prep.rules.catalogue import REWRITES, own_rules
 from tvm_prep.rules.rule import Rule
+from tvm_prep.runtime.shapes import shape_text
 
 
 def inspect_model(model: ModelSource, options: Options) -> Inspection:

@@ -8,10 +8,9 @@ from tvm_prep.graph.reading import ModelSource, Original, read_model
 from tvm_prep.graph.writing import as_text
 from tvm_prep.ops.analysis import analyse
 from tvm_prep.ops.cost import shapes_on_sample
-from tvm_prep.ops.record import Trait
 from tvm_prep.ops.sizes.accepted import AcceptedSizes
 from tvm_prep.ops.sizes.facts import Sizes
-from tvm_prep.ops.table import has_trait
+from tvm_prep.ops.table import is_quantised
 from tvm_prep.options import Options, parse_options
 from tvm_prep.pipeline.preparation import Preparation
 from tvm_prep.pipeline.prepared import Prepared
@@ -73,8 +72,7 @@ def run_preparation(
     sizes = analyse(rewriting.graph) if ranges else Sizes(rewriting.graph.graph)
     accepted = AcceptedSizes(sizes, ranges)
     known = request.values | pinned_inputs(rewriting.graph)
-    quantised = any(has_trait(node, Trait.QUANTISED) for node in request.model.graph.all_nodes())
-    tolerance = Tolerance(options.rtol, options.atol, quantised)
+    tolerance = Tolerance(options.rtol, options.atol, is_quantised(request.model))
     verifier = Verifier(request.reference(), tolerance, known, rewriting.verification)
     if options.verify:
         with progress.step("Verify the prepared graph"), timed("verify the graph"):

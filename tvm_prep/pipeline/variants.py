@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from tvm_prep.errors import ConfigError, InputError
-from tvm_prep.graph.inputs.interface import TensorSpec, check_names, shape_text
+from tvm_prep.graph.inputs.interface import TensorSpec, check_names
 from tvm_prep.graph.inputs.request import read_request
 from tvm_prep.graph.inputs.samples import read_samples, read_values
 from tvm_prep.graph.reading import Original
 from tvm_prep.options import Options
 from tvm_prep.report.record import Report, Shapes, VariantSummary, Verification
+from tvm_prep.runtime.shapes import shape_text
 
 
 def options_by_variant(original: Original, options: Options) -> list[Options]:

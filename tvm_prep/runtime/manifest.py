@@ -78,6 +78,7 @@ class StageEntry:
     kernels: dict[str, Any] = field(default_factory=dict)  # name -> `number`, `nodes` and `macs`
     program: str = ""  # the symbol of a compiled stage; format 1 has none
     signature: Signature | None = None
+    nodes: list[str] = field(default_factory=list)  # those for which a stage is on the host
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ class Manifest:
     files: dict[str, Checksum]
     report: dict[str, Any]
     objects: str | None = None  # the archive of the library's object files
+    overridable: list[Value] = field(default_factory=list)  # inputs whose default was compiled in
     format_version: int = FORMAT_VERSION
 
 
@@ -215,6 +217,7 @@ def _manifest(content: dict[str, Any]) -> Manifest:
         files={name: _record(Checksum, entry) for name, entry in content["files"].items()},
         report=content["report"],
         objects=content.get("objects"),
+        overridable=[_record(Value, value) for value in content.get("overridable", ())],
         format_version=content["format_version"],
     )
 

@@ -84,6 +84,10 @@ class CompiledModel:
         """The outputs in their original order, each with `name`, `type` and `shape`."""
         return copy.deepcopy(self._contents.manifest.outputs)
 
+    def get_overridable_initializers(self) -> list[Value]:
+        """The original's inputs that have a default. Here they are constants."""
+        return copy.deepcopy(self._contents.manifest.overridable)
+
     def get_modelmeta(self) -> ModelMetadata:
         """The original model's metadata, such as `custom_metadata_map`."""
         return copy.deepcopy(self._contents.manifest.metadata)

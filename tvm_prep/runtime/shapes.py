@@ -1,6 +1,6 @@
 """Choosing the variant for the shapes of a call, and saying why there is none."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tvm_prep.errors import InputError
 from tvm_prep.runtime.manifest import Dimension, Manifest, SizeRule, Variant
@@ -92,8 +92,10 @@ def _axis(manifest: Manifest, name: str, axis: int) -> str:
     return f"dimension {axis}{label} of input {name!r}"
 
 
-def shape_text(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
+def shape_text(shape: Iterable[int | str | None] | None) -> str:
+    if shape is None:
+        return "of unknown rank"
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def _wrong_shapes(shapes: Shapes, variants: Sequence[Variant]) -> InputError:

@@ -30,7 +30,7 @@ def reading(folder: Path) -> Iterator[Contents]:
                 f"{folder} {fault if folder.exists() else 'does not exist'}. A bundle is the "
                 "folder that `tvm-prep compile MODEL -o BUNDLE` or `save` writes."
             )
-        with _locked(folder, fcntl.LOCK_SH):
+        with locked(folder, fcntl.LOCK_SH):
             manifest = decode((folder / MANIFEST).read_bytes(), str(folder))
             files = {name: _map(folder, name, entry) for name, entry in manifest.files.items()}
             yield Contents(manifest, files)
@@ -88,7 +88,7 @@ def write(contents: Contents, folder: Path) -> None:
     check_destination(folder)
     try:
         if folder.exists() or not _create(contents, folder):
-            with _locked(folder, fcntl.LOCK_EX):
+            with locked(folder, fcntl.LOCK_EX):
                 check_destination(folder)
                 _update(contents, folder)
     except OSError as error:
@@ -166,7 +166,7 @@ def _flush_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _locked(folder: Path, kind: int) -> Iterator[None]:
+def locked(folder: Path, kind: int) -> Iterator[None]:
     with _opened(folder) as descriptor:
         with ignoring("The file system cannot lock a folder", OSError):
             fcntl.flock(descriptor, kind)

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tvm_prep.graph.guards import guards_of
-from tvm_prep.graph.nodes import DTYPES, sources
+from tvm_prep.graph.nodes import DTYPES, describe, sources
 from tvm_prep.graph.parts import part_of
 from tvm_prep.ops.analysis import analyse
 from tvm_prep.ops.cost import count_macs
-from tvm_prep.ops.obstacles import Obstacle, find_obstacles, grouped
-from tvm_prep.ops.record import ShapeOf
+from tvm_prep.ops.obstacles import NAMES_LISTED, Obstacle, find_obstacles, grouped
+from tvm_prep.ops.record import ShapeOf, Trait
 from tvm_prep.ops.sizes.facts import Sizes
 from tvm_prep.ops.sizes.size import Size
+from tvm_prep.ops.table import has_trait
 from tvm_prep.split.partition import Group, Place, fewest_cuts, network_and_tail
 from tvm_prep.split.stage import Stage
 
@@ -62,6 +63,7 @@ def cut(
             guards_of(model),
             count_macs(group.nodes, shape_of),
             _reason(group, obstacles, detours, alone=len(groups) == 1),
+            _causes(group, obstacles, detours),
         )
         for group, graph in zip(groups, graphs, strict=True)
         if graph.graph.outputs
@@ -112,6 +114,18 @@ def stage_graphs(model: ir.Model, groups: Sequence[Group], sizes: Sizes) -> list
 
 def _is_given(value: ir.Value) -> bool:
     return value.producer() is None
+
+
+def _causes(
+    group: Group, obstacles: Sequence[Obstacle], detours: Mapping[str, Detour]
+) -> list[str]:
+    refused = {obstacle.owner for obstacle in obstacles if not obstacle.is_consequence}
+    nodes = (
+        node
+        for node in (group.nodes if group.place == "host" else ())
+        if node in refused or node.name in detours or has_trait(node, Trait.SUPPRESSES)
+    )
+    return list(map(describe, nodes))[:NAMES_LISTED]
 
 
 def _reason(

@@ -14,8 +14,16 @@ class Stage:
     """`graph` returns the values that `guards` watch. `guarded` checks them instead."""
 
     def __init__(
-        self, place: Place, graph: ir.Model, guards: Sequence[Guard], macs: int, reason: str
+        self,
+        place: Place,
+        graph: ir.Model,
+        guards: Sequence[Guard],
+        macs: int,
+        reason: str,
+        causes: Sequence[str] = (),
     ) -> None:
+        self.causes = list(causes)
+        """The first few nodes for whose sake it is on the host."""
         self.engine: Literal["tvm", "host"] = "host" if place == "host" else "tvm"
         self.place, self.graph = place, graph
         outputs = {value.name for value in graph.graph.outputs}

@@ -122,7 +122,7 @@ def _selects(node: ir.Node, sizes: Sizes) -> bool:
 def _emptying(prepared: ir.Model, candidates: Iterator[Probe], runs: int) -> list[Probe]:
     """Of the first `runs` candidates, each that empties a tensor which no earlier one did."""
     varying = any(static_shape(node.outputs[0]) is None for node in prepared.graph)
-    sizes = analyse(prepared) if varying else Sizes()
+    sizes = analyse(prepared) if varying else Sizes(prepared.graph)
     selections = [
         value
         for node in prepared.graph

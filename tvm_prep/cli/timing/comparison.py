@@ -10,6 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from tvm_prep.cli.timing import runners
 from tvm_prep.cli.timing.engine import Engine, EngineError
 
@@ -34,12 +36,17 @@ def started(
     feeds: dict[str, Any],
     threads: int,
     more: Mapping[str, tuple[str, str]] | None = None,
+    is_open: bool = False,
 ) -> Iterator[dict[str, Engine]]:
-    """The bundle, and each installed peer that can run `model`. `more` adds `(runner, model)`."""
+    """The bundle, and each installed peer that can run `model`. `more` adds `(runner, model)`.
+
+    If the bundle `is_open`, the peers get the model with its open dimensions too.
+    """
     wanted: dict[str, tuple[str, Path | str]] = {OURS: (f"{runners.__name__}:bundle", bundle)}
     for name, package in _PEERS.items():
         if model is not None and importlib.util.find_spec(package):
-            wanted[name] = f"{runners.__name__}:{package}", model
+            function = "open_openvino" if is_open and name == OPENVINO else package
+            wanted[name] = f"{runners.__name__}:{function}", model
     with ExitStack() as stack:
         folder, engines = Path(stack.enter_context(TemporaryDirectory())), {}
         for name, (runner, source) in (wanted | dict(more or {})).items():
@@ -54,11 +61,17 @@ def started(
         yield engines
 
 
-def time_in_turns(engines: Sequence[Engine], rounds: int, seconds: float) -> dict[str, Timing]:
+def time_in_turns(
+    engines: Sequence[Engine], rounds: int, seconds: float
+) -> list[dict[str, Timing]]:
+    """For each of the inputs that the engines have in rotation, a timing by each engine's name."""
     turns = [[engine.milliseconds(seconds) for engine in engines] for _ in range(rounds)]
-    return {
-        engine.name: Timing(
-            statistics.median(times), min(times), max(times), engine.peak_megabytes()
-        )
-        for engine, times in zip(engines, zip(*turns, strict=True), strict=True)
-    }
+    return [
+        {
+            engine.name: Timing(
+                statistics.median(times), min(times), max(times), engine.peak_megabytes()
+            )
+            for engine, times in zip(engines, of_one_input.tolist(), strict=True)
+        }
+        for of_one_input in np.transpose(turns)
+    ]

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,16 +41,17 @@ class Engine:
             env=os.environ | {"TVM_NUM_THREADS": str(threads), "TVM_BIND_THREADS": "0"},
         )
 
-    def run(self, feeds: dict[str, Any]) -> list[np.ndarray]:
-        """The outputs. Later measurements use these inputs."""
+    def run(self, feeds: dict[str, Any], adds: bool = False) -> list[np.ndarray]:
+        """The outputs. Later measurements use these inputs: alone, or in rotation if it `adds`."""
         arrays: dict[str, Any] = spread_sequences(feeds)
         np.savez(self._file, **arrays)
-        self._ask("run", str(self._file), [k for k, v in feeds.items() if isinstance(v, list)])
+        sequences = [name for name, value in feeds.items() if isinstance(value, list)]
+        self._ask("run", str(self._file), sequences, adds)
         with np.load(self._file) as outputs:
             return list(outputs.values())
 
-    def milliseconds(self, seconds: float) -> float:
-        """The median of the runs that fit into `seconds`."""
+    def milliseconds(self, seconds: float) -> list[float]:
+        """For each of the inputs, the median of the runs that fit into `seconds`."""
         time.sleep(_SETTLING_SECONDS * (self._threads > 1))
         return self._ask("time", seconds)
 
@@ -76,22 +78,25 @@ class Engine:
         self._process.communicate()
 
 
-def median_milliseconds(run: TimedRunner, feeds: dict[str, Any], seconds: float) -> float:
-    run(feeds)  # Another engine has had the caches meanwhile.
-    times: list[float] = []
+def median_milliseconds(
+    run: TimedRunner, rotation: Sequence[dict[str, Any]], seconds: float
+) -> list[float]:
+    run(rotation[-1])  # Another engine has had the caches meanwhile.
+    times: list[list[float]] = [[] for _ in rotation]
     deadline = time.perf_counter() + seconds
-    while not times or time.perf_counter() < deadline:
-        started = time.perf_counter()
-        run(feeds)
-        times.append(time.perf_counter() - started)
-    return 1000 * statistics.median(times)
+    while not times[0] or time.perf_counter() < deadline:
+        for feeds, taken in zip(rotation, times, strict=True):
+            started = time.perf_counter()
+            run(feeds)
+            taken.append(time.perf_counter() - started)
+    return [1000 * statistics.median(taken) for taken in times]
 
 
 def _serve(runner: str, model: str, threads: int) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
     home, _, function = runner.partition(":")
-    run, feeds = None, {}
+    run, rotation = None, list[dict[str, Any]]()
     for line in sys.stdin:
         request, argument, *more = json.loads(line)
         answer: dict[str, Any] = {"result": None}
@@ -99,12 +104,13 @@ def _serve(runner: str, model: str, threads: int) -> None:
             run = run or getattr(importlib.import_module(home), function)(Path(model), threads)
             if request == "run":
                 feeds = gather_sequences(dict(np.load(argument)), more[0])
+                rotation = [*rotation * more[1], feeds]
                 outputs = spread_sequences({str(i): output for i, output in enumerate(run(feeds))})
                 np.savez(
                     argument, *(a.astype(str) if a.dtype == object else a for a in outputs.values())
                 )
             else:
-                answer["result"] = median_milliseconds(run, feeds, argument)
+                answer["result"] = median_milliseconds(run, rotation, argument)
         except Exception as error:  # Each library has its own.
             answer["error"] = " ".join(str(error).split())[:300]
         print(json.dumps(answer), file=answers, flush=True)

@@ -24,8 +24,12 @@ def onnxruntime(path: Path, threads: int = 1) -> TimedRunner:
     return lambda feeds: session.run(None, feeds)
 
 
-def openvino(path: Path, threads: int = 1) -> TimedRunner:
-    """In float32, and compiled for the shapes of the first inputs, as a bundle is."""
+def open_openvino(path: Path, threads: int = 1) -> TimedRunner:
+    return openvino(path, threads, frozen=False)
+
+
+def openvino(path: Path, threads: int = 1, frozen: bool = True) -> TimedRunner:
+    """In float32. If `frozen`, it is compiled for the shapes of the first inputs."""
     import openvino as ov
 
     core = ov.Core()
@@ -40,7 +44,8 @@ def openvino(path: Path, threads: int = 1) -> TimedRunner:
     def run(feeds: dict[str, Any]) -> list[Any]:
         if not requests:
             model = core.read_model(path)
-            model.reshape({name: list(array.shape) for name, array in feeds.items() if array.ndim})
+            if frozen:
+                model.reshape({name: list(each.shape) for name, each in feeds.items() if each.ndim})
             requests.append(core.compile_model(model, "CPU", settings).create_infer_request())
         return list(requests[0].infer(feeds, share_inputs=True).to_tuple())
 

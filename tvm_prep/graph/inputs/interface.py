@@ -65,12 +65,6 @@ def _dimension(size: int | ir.SymbolicDim) -> int | str | None:
     return None if name is None or name in _PLACEHOLDERS else name
 
 
-def shape_text(shape: Iterable[int | str | None] | None) -> str:
-    if shape is None:
-        return "of unknown rank"
-    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
-
-
 def check_names(given: Iterable[str], known: Collection[str], where: str) -> None:
     for name in given:
         if name not in known:

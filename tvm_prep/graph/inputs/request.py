@@ -11,7 +11,7 @@ from onnx_ir.passes import common as passes
 
 from tvm_prep.errors import ConfigError, InputError, InvalidModelError, PrepError
 from tvm_prep.graph.inference import ShapeFault, forget_shapes, infer_graph
-from tvm_prep.graph.inputs.interface import TensorSpec, check_names, shape_text
+from tvm_prep.graph.inputs.interface import TensorSpec, check_names
 from tvm_prep.graph.inputs.optionals import with_required_inputs
 from tvm_prep.graph.inputs.samples import read_samples, read_values
 from tvm_prep.graph.inputs.shapes import (
@@ -24,6 +24,7 @@ from tvm_prep.graph.inputs.shapes import (
 from tvm_prep.graph.limits import excess
 from tvm_prep.graph.reading import Original
 from tvm_prep.options import Options
+from tvm_prep.runtime.shapes import shape_text
 
 
 @dataclass(frozen=True)

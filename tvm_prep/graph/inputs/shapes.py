@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tvm_prep.errors import InputError
-from tvm_prep.graph.inputs.interface import Dims, TensorSpec, shape_text
+from tvm_prep.graph.inputs.interface import Dims, TensorSpec
 from tvm_prep.graph.names import fresh_name
 from tvm_prep.options import did_you_mean, size_range
+from tvm_prep.runtime.shapes import shape_text
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,10 @@ def _unchecked_passes() -> list[str]:
     onnxsim.simplify(
         onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> {empty}'), certify=False
     )
-    return [name for name in onnxsim_cpp2py_export._list_optimizers() if name not in CHECKED_PASSES]
+    # Some of those that it lists as opt-in run by default too.
+    native = onnxsim_cpp2py_export
+    listed = [*native._list_optimizers(), *native._list_other_optimizers()]
+    return [name for name in listed if name not in CHECKED_PASSES]
 
 
 def _passes_that_would_lose_a_broadcast(model: ir.Model) -> list[str]:

@@ -1,14 +1,23 @@
-"""The software that decides what a build produces."""
+"""The software and the CPU that decide what a build produces."""
 
 import functools
 import hashlib
 import importlib.metadata
 import json
+import os
+import platform
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tvm_prep.report.trace import log
+
+# The lines of /proc/cpuinfo that say which CPU this is, on x86, Arm and RISC-V.
+_IDENTITY = re.compile(
+    r"^(?:vendor_id|cpu family|model|stepping|flags|Features|CPU |isa|uarch).*", re.MULTILINE
+)
 _PACKAGES = "apache-tvm apache-tvm-ffi numpy onnx onnx-ir onnxruntime onnxsim".split()
 
 
@@ -28,7 +37,13 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _describe_array(array: np.ndarray) -> Any:
+def _describe_array(given: Any) -> Any:
+    if isinstance(given, os.PathLike):
+        return os.fspath(given)
+    array = np.asarray(given)
+    if array.dtype == object and not all(isinstance(item, str) for item in array.flat):
+        raise TypeError(f"a {type(given).__name__} has no digest")
+    array = array.astype(str) if array.dtype == object else array
     return [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
 
 
@@ -37,3 +52,12 @@ def _version(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "missing"
+
+
+def this_cpu() -> list[str]:
+    try:
+        lines = _IDENTITY.findall(Path("/proc/cpuinfo").read_text())
+    except OSError as error:
+        log.debug("The CPU cannot be identified: %s", error)
+        return []
+    return [platform.machine(), *sorted(set(lines))] if lines else []

@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
-from tvm_prep.batch.files import replace_text
-from tvm_prep.batch.toolchain import fingerprint
+from tvm_prep.cache.files import replace_text
+from tvm_prep.cache.fingerprints import fingerprint
+from tvm_prep.cache.folders import make_private, require_private
 from tvm_prep.report.trace import ignoring
 
 
@@ -14,6 +15,7 @@ class Notes:
 
     def recall(self, key: str) -> str | None:
         with ignoring("No note can be read", OSError, ValueError, TypeError):
+            require_private(self._folder.parent, self._folder)
             text, check = json.loads((self._folder / key).read_bytes())
             if check == fingerprint(key, text):
                 return text
@@ -21,5 +23,6 @@ class Notes:
 
     def remember(self, key: str, text: str) -> None:
         with ignoring("A note cannot be kept", OSError):
-            self._folder.mkdir(exist_ok=True)
+            make_private(self._folder)
             replace_text(self._folder / key, json.dumps([text, fingerprint(key, text)]))
+            (self._folder / key).chmod(0o600)

@@ -1,0 +1,56 @@
+"""The C runtime under load. `make sanitize` runs this under the sanitizers too.
+
+They see the runtime, the entry function and the interface. They do not see inside the kernels,
+which `make sweep` runs against guard pages.
+"""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tvm_prep
+from tests.runtime.samples import parse
+from tvm_prep.exporting.folder import exported_files
+from tvm_prep.native.toolchain import Toolchain
+from tvm_prep.pipeline import stage_builder
+
+SANITIZERS = ["address,undefined", "thread"] if os.environ.get("TVM_PREP_SANITIZE") else []
+MODEL = parse(
+    """g (int64[n] ids, int64[1] count) => (float[n, 64] y, int64[1, ?] set, float[?] filled) {
+        rows = Gather(table, ids)
+        product = MatMul(rows, ones)
+        y = Relu(product)
+        set = NonZero(ids)
+        filled = ConstantOfShape(count)
+    }""",
+    table=np.repeat(np.float32([[0], [1], [2]]), 64, axis=1),
+    ones=np.ones((64, 64), np.float32),
+)
+
+
+@pytest.mark.parametrize("sanitizer", [None, *SANITIZERS])
+def test_wrong_calls_from_many_threads(sanitizer, tmp_path, monkeypatch):
+    flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"] if sanitizer else []
+    toolchain = Toolchain(("cc", *flags))
+    monkeypatch.setattr(stage_builder, "find_toolchain", lambda _: toolchain)
+    # Python cannot load a library that was built for a sanitizer.
+    monkeypatch.setattr("tvm_prep.runtime.model.why_not_runnable", lambda _: "it is only exported")
+    contents = tvm_prep.compile(MODEL, split="never", verify=False)._contents
+    files = exported_files(contents, "model", toolchain)
+    files |= {"stress.c": Path(__file__).with_name("stress.c").read_bytes()}
+    files["stress"] = toolchain.link(
+        files, "stress.c", "-L.", "-lmodel", "-lm", "-pthread", "-Wl,-rpath,$ORIGIN"
+    )
+    files["short"] = files["model.weights"][:-64]
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "stress").chmod(0o700)
+    # ThreadSanitizer allows no new thread after a fork, and older ones no random addresses.
+    command = ["./stress", "short", "fork"]
+    if sanitizer == "thread":
+        command = ["setarch", "-R", "./stress", "short", "no fork"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")

@@ -1,0 +1,147 @@
+"""The cache: a bundle for each key. Bundles bring their own checksums, locks and atomic saves."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from tvm_prep.cache.folders import make_private, require_private
+from tvm_prep.errors import BundleError, ConfigError
+from tvm_prep.report.record import Report
+from tvm_prep.report.trace import ignoring, log
+from tvm_prep.runtime import storage
+from tvm_prep.runtime.contents import Contents
+from tvm_prep.runtime.manifest import MANIFEST
+
+SIZE_VARIABLE, DEFAULT_SIZE = "TVM_PREP_CACHE_SIZE", "10GB"
+# What else the cache keeps in its folder. Anything more there is not ours to clear.
+NOTE_FOLDERS = ("targets", "unreadable", "sessions", "locks")
+
+_KEY = re.compile(r"[0-9a-f]{64}")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    model: str
+    bytes: int
+    last_used: float
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.root, self._folder = folder, folder / "bundles"
+
+    def use(self, key: str, reader: Callable[[Contents, Path], Result]) -> Result | None:
+        """What `reader` makes of an entry. None if it is missing, damaged or not to be trusted."""
+        entry, intact = self._folder / key, False
+        try:
+            require_private(self.root, self._folder, entry, *entry.iterdir())
+            with storage.reading(entry) as contents:
+                intact = True
+                with ignoring("The use of a cache entry cannot be noted", OSError):
+                    os.utime(entry)
+                return reader(contents, entry)
+        except (BundleError, OSError) as error:
+            log.debug("The cache entry is of no use: %s", error)
+            if intact:
+                raise
+            return None
+
+    def store(self, key: str, contents: Contents) -> None:
+        """Add an entry, and drop the least recently used others until the cache fits its limit."""
+        limit, entry = size_limit(), self._folder / key
+        make_private(self.root)
+        make_private(self._folder)
+        # Otherwise one process could clear away the entry that another has just repaired.
+        with _locked(self._folder / ".lock"):
+            self._remove(key)
+            storage.write(contents, entry)
+            for path in (*entry.iterdir(), entry):
+                path.chmod(path.stat().st_mode & 0o755)
+            entries = self.entries()
+            total = sum(each.bytes for each in entries)
+            for oldest in reversed([each for each in entries if each.key != key]):
+                if total > limit:
+                    self._remove(oldest.key)
+                    total -= oldest.bytes
+
+    @contextmanager
+    def building(self, key: str) -> Iterator[None]:
+        """Wait until no other process or thread builds `key`, and keep them waiting meanwhile."""
+        make_private(self.root)
+        make_private(self.root / "locks")
+        with _locked(self.root / "locks" / key):
+            yield
+
+    def entries(self) -> list[Entry]:
+        """The most recently used first."""
+        found = []
+        for entry in self._folder.iterdir() if self._folder.is_dir() else ():
+            with ignoring("A cache entry cannot be listed", OSError):
+                if _KEY.fullmatch(entry.name):
+                    size = sum(path.stat().st_size for path in entry.iterdir())
+                    found.append(Entry(entry.name, _model_of(entry), size, entry.stat().st_mtime))
+        return sorted(found, key=lambda entry: -entry.last_used)
+
+    def clear(self) -> list[Entry]:
+        """Returns what there was. A program that has loaded an entry keeps running."""
+        entries = self.entries()
+        for entry in entries:
+            self._remove(entry.key)
+        for path in (path for name in NOTE_FOLDERS for path in (self.root / name).glob("*")):
+            if _KEY.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+        return entries
+
+    def _remove(self, key: str) -> None:
+        entry = self._folder / key
+        if entry.is_dir() and not entry.is_symlink():
+            with suppress(FileNotFoundError), storage.locked(entry, fcntl.LOCK_EX):
+                shutil.rmtree(entry)
+        else:
+            entry.unlink(missing_ok=True)
+
+
+def size_limit() -> int:
+    """In bytes."""
+    text = os.environ.get(SIZE_VARIABLE) or DEFAULT_SIZE
+    match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise ConfigError(f"{SIZE_VARIABLE} is a size such as 500MB or 4GiB, not {text!r}.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def deliver(contents: Contents, destination: Path) -> Report:
+    """Save a bundle, unless the same one is there and whole."""
+    current = None
+    with suppress(BundleError), storage.reading(destination) as found:
+        current = found.manifest
+    if current != contents.manifest:
+        storage.write(contents, destination)
+    return Report.from_dict(contents.manifest.report)
+
+
+def _model_of(entry: Path) -> str:
+    with ignoring("A cache entry is damaged", OSError, ValueError, LookupError, TypeError):
+        return str(json.loads((entry / MANIFEST).read_bytes())["report"]["model"])
+    return "(damaged)"
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with open(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with ignoring("The file system cannot lock the cache", OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:  # Closing is not enough: a child forked meanwhile would keep the lock.
+            with ignoring("The file system cannot unlock the cache", OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)

@@ -1,0 +1,151 @@
+"""`export`: a bundle as a folder with a library, its header, the weights and a program."""
+
+import os
+import re
+import secrets
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from tvm_prep.errors import BundleError, UnsupportedError
+from tvm_prep.exporting.c_text import DEFAULT_NAME, checked_name, in_comment
+from tvm_prep.exporting.tables import Tables
+from tvm_prep.native.library import unarchived
+from tvm_prep.native.toolchain import OLDEST_GLIBC, Toolchain, find_toolchain, portable_toolchain
+from tvm_prep.report.record import Report
+from tvm_prep.runtime import storage
+from tvm_prep.runtime.contents import Contents
+from tvm_prep.runtime.manifest import MANIFEST, Manifest
+from tvm_prep.runtime.shapes import shape_text
+
+_TEMPLATES = Path(__file__).parent / "templates"
+_FUNCTIONS = "open run release close message input output".split()
+_MARK = b"/* Written by tvm-prep export."
+
+
+def export(
+    bundle: str | os.PathLike[str], folder: str | os.PathLike[str], name: str = DEFAULT_NAME
+) -> None:
+    """Write `libNAME.so`, `NAME.h`, `NAME.weights`, `run.c` and `run` into `folder`.
+
+    They need only the C library. Other files in the folder stay as they are.
+    """
+    for remark in export_bundle(Path(bundle), Path(folder), name):
+        warnings.warn(remark, stacklevel=2)
+
+
+def export_bundle(bundle: Path, folder: Path, name: str) -> list[str]:
+    """`export`, which returns its warnings."""
+    checked_name(name)
+    remarks = []
+    with storage.reading(bundle) as contents:
+        _require_exportable(contents.manifest, bundle)
+        _check_destination(folder, name)
+        arch = contents.manifest.target["arch"]
+        if (toolchain := portable_toolchain(arch)) is None:
+            toolchain = find_toolchain(arch)
+            remarks.append(
+                "The library is linked against this machine's glibc, and may not load on an older "
+                f"one. With `pip install ziglang` it needs only glibc {OLDEST_GLIBC[arch]}."
+            )
+        if any(variant.fallback for variant in contents.manifest.variants):
+            remarks.append("C has no host to fall back on, so a failed guard is an error there.")
+        _write(folder, exported_files(contents, name, toolchain))
+    return remarks
+
+
+def exported_files(
+    contents: Contents, name: str, toolchain: Toolchain
+) -> dict[str, bytes | memoryview]:
+    """The content of each file, by its name."""
+    manifest, tables = contents.manifest, Tables(contents)
+    header, program = (_template(file, name, manifest) for file in ("header.h", "run.c"))
+    source = _template("library.c", name, manifest)
+    source = source.replace("/* HEADER */", header).replace("/* TABLES */", tables.text())
+    objects = unarchived(contents.files[str(manifest.objects)].tobytes())
+    library = toolchain.shared_library(
+        [toolchain.compile(source, "-O2"), *objects],
+        "; ".join(f"{name}_{function}" for function in _FUNCTIONS),
+        f"-Wl,-soname,lib{name}.so",
+    )
+    files = {f"lib{name}.so": library, f"{name}.h": header.encode(), "run.c": program.encode()}
+    run = toolchain.link(files, "-O2", "run.c", "-L.", f"-l{name}", "-Wl,-rpath,$ORIGIN")
+    return {**files, f"{name}.weights": tables.weights.data, "run": run}
+
+
+def _template(file: str, name: str, manifest: Manifest) -> str:
+    listed = [
+        f"   {kind} {place}: {in_comment(f'{value.name}, {value.dtype} {shape_text(value.shape)}')}"
+        for kind, values in (("Input", manifest.inputs), ("Output", manifest.outputs))
+        for place, value in enumerate(values)
+    ]
+    words = {
+        "NAME": name,
+        "INPUTS": str(len(manifest.inputs)),
+        "OUTPUTS": str(len(manifest.outputs)),
+        "VALUES": "\n".join(listed),
+    }
+    return re.sub(r"@([A-Z]+)@", lambda found: words[found[1]], (_TEMPLATES / file).read_text())
+
+
+def _require_exportable(manifest: Manifest, bundle: Path) -> None:
+    report = Report.from_dict(manifest.report)
+    summaries = [stage for variant in report.variants for stage in variant.stages] or report.stages
+    if hosted := [stage for stage in summaries if stage.engine == "host"]:
+        stages = (stage for variant in manifest.variants for stage in variant.stages)
+        nodes = ", ".join(dict.fromkeys(node for stage in stages for node in stage.nodes))
+        reasons = "; ".join(dict.fromkeys(stage.reason for stage in hosted))
+        raise UnsupportedError(
+            f"{bundle} cannot be exported, because part of it runs on ONNX Runtime"
+            f"{f', for {nodes}' * bool(nodes)} ({reasons}). "
+            'Compile it with split="never", which keeps everything in TVM or says what is in the '
+            'way. To export only the network of a model that split="nms" cuts, run `tvm-prep '
+            "prepare MODEL --split nms -o DIR`, and compile and export DIR/stage_1_tvm.onnx."
+        )
+    if manifest.objects is None:
+        raise BundleError(
+            f"{bundle} has format {manifest.format_version}, whose code needs TVM's runtime. "
+            "Compile the model again, and export that."
+        )
+    for value in (*manifest.inputs, *manifest.outputs):
+        if not value.type.startswith("tensor") or value.dtype == "object":
+            raise UnsupportedError(
+                f"{bundle} cannot be exported, because {value.name!r} is a {value.type}. "
+                "The C interface passes only tensors of numbers."
+            )
+
+
+def _check_destination(folder: Path, name: str) -> None:
+    fault = None
+    if folder.exists() and not folder.is_dir():
+        fault = "it is not a folder"
+    elif (folder / MANIFEST).exists():
+        fault = "it holds a bundle"
+    # Each of these stands for the files that come with it.
+    for mark, others in (("run.c", ["run"]), (f"{name}.h", [f"lib{name}.so", f"{name}.weights"])):
+        is_ours = (folder / mark).is_file() and (folder / mark).read_bytes().startswith(_MARK)
+        taken = [file for file in (mark, *others) if os.path.lexists(folder / file)]
+        if taken and not is_ours:
+            fault = fault or f"it has a file {taken[0]} that no export wrote"
+    if fault:
+        raise BundleError(f"Cannot export to {folder}: {fault}. Choose another folder.")
+
+
+def _write(folder: Path, files: Mapping[str, bytes | memoryview]) -> None:
+    """Nothing is replaced until everything is written, and a running program keeps its files."""
+    drafts = {name: folder / f".tvm-prep-{secrets.token_hex(8)}.part" for name in files}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            for name, draft in drafts.items():
+                draft.touch(0o777 if name == "run" or name.endswith(".so") else 0o666)
+                draft.write_bytes(files[name])
+            for name, draft in drafts.items():
+                draft.replace(folder / name)
+        finally:
+            for draft in drafts.values():
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise BundleError(
+            f"Cannot export to {folder}: {error.strerror}. Check free space and permissions."
+        ) from None

@@ -1,0 +1,160 @@
+"""A manifest as the tables that `templates/library.c` reads. Its structs say what each holds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tvm_prep.exporting.c_text import c_array, c_string, c_struct
+from tvm_prep.runtime.contents import Contents, TensorPool
+from tvm_prep.runtime.cpu_features import ARM_BITS, X86_BITS
+from tvm_prep.runtime.feeds import brief
+from tvm_prep.runtime.manifest import Dimension, StageEntry, Value, Variant
+from tvm_prep.runtime.shapes import range_text, rule_text
+from tvm_prep.runtime.tensor_types import dlpack_type, numpy_type
+
+_OPEN, _LARGEST = -1, 2**63 - 1
+_WORDS_AT_ONCE = 1 << 20
+
+
+class Tables:
+    """`weights` is the content of the weights file. It leaves out what only verification reads."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents, self._manifest = contents, contents.manifest
+        manifest, pool = contents.manifest, TensorPool()
+        used = [*manifest.fixed.values()]
+        for variant in manifest.variants:
+            used += (index for stage in variant.stages for index in stage.weights)
+            used += (guard.pinned for guard in variant.guards)
+        for index in used:
+            numpy_type(manifest.tensors[index].dtype)  # Makes the name known to numpy.
+        places = {index: pool.add(contents.tensor(index)) for index in dict.fromkeys(used)}
+        _, self.weights, stored = pool.pack()
+        self._offsets = {index: stored[place].offset for index, place in places.items()}
+
+    def text(self) -> str:
+        manifest = self._manifest
+        stages = [stage for variant in manifest.variants for stage in variant.stages]
+        fixed = (self._stored(manifest.fixed.get(value.name)) for value in manifest.inputs)
+        definitions = {
+            "const tvm_prep_value *const INPUTS": c_array(
+                "tvm_prep_value", map(_value, manifest.inputs)
+            ),
+            "const tvm_prep_value *const OUTPUTS": c_array(
+                "tvm_prep_value", map(_value, manifest.outputs)
+            ),
+            "const stored *const FIXED": c_array("stored", fixed),
+            "const variant *const VARIANTS": c_array(
+                "variant", map(self._variant, manifest.variants)
+            ),
+            "const int VARIANT_COUNT": len(manifest.variants),
+            "const feature FEATURES[]": c_struct(*self._features(), "{0}"),
+            "const char CPU[]": c_string(manifest.target["cpu"]),
+            "const size_t WEIGHT_BYTES": self.weights.size,
+            "const uint64_t WEIGHT_SUM": f"{_checksum(self.weights)}u",
+        }
+        lines = [f"extern const tvm_prep_program {stage.program};" for stage in stages]
+        lines += [f"static {head} = {value};" for head, value in definitions.items()]
+        return "\n".join(lines) + "\n"
+
+    def _variant(self, variant: Variant) -> str:
+        manifest, symbols = self._manifest, list(variant.dims)
+        names = [value.name for value in manifest.inputs]
+        stages = []
+        for stage in variant.stages:
+            stages.append(self._stage(stage, names))
+            names += stage.outputs
+        shapes = []
+        for value in manifest.inputs:
+            shape = variant.shapes[value.name]
+            extents = (~symbols.index(n) if isinstance(n, str) else n for n in shape)
+            shapes.append(c_struct(len(shape), c_array("int64_t", extents)))
+        guards = [
+            c_struct(
+                names.index(guard.actual),
+                self._stored(guard.pinned),
+                c_string(
+                    f"{guard.value!r} was pinned to {brief(self._contents.tensor(guard.pinned))} "
+                    f'for {guard.node}, and differs. Compile with pin="none".'
+                ),
+            )
+            for guard in variant.guards
+        ]
+        return c_struct(
+            c_array("extents", shapes),
+            len(symbols),
+            c_array("dimension", map(_dimension, variant.dims.values())),
+            len(stages),
+            c_array("step", stages),
+            len(guards),
+            c_array("guard", guards),
+            len(names),
+            c_array("int", (_last_place(names, value.name) for value in manifest.outputs)),
+        )
+
+    def _stage(self, stage: StageEntry, names: Sequence[str]) -> str:
+        assert stage.signature is not None
+        results = (c_struct(*dlpack_type(dtype), rank) for dtype, rank in stage.signature.outputs)
+        return c_struct(
+            f"&{stage.program}",
+            len(stage.weights),
+            c_array("size_t", (self._offsets[index] for index in stage.weights)),
+            len(stage.inputs),
+            c_array("int", map(names.index, stage.inputs)),
+            len(stage.outputs),
+            c_array("result", results),
+        )
+
+    def _stored(self, index: int | None) -> str:
+        if index is None:
+            return c_struct(0, 0, c_struct(0, "NULL"))
+        shape = self._manifest.tensors[index].shape
+        return c_struct(1, self._offsets[index], c_struct(len(shape), c_array("int64_t", shape)))
+
+    def _features(self) -> list[str]:
+        target = self._manifest.target
+        arm = {name: (entry, 0, 0, bit, 0) for name, (entry, bit) in ARM_BITS.items()}
+        table = {"x86_64": dict(X86_BITS), "aarch64": arm}.get(target["arch"], {})
+        return [
+            c_struct(c_string(name), *(f"{number}u" for number in table[name]))
+            for name in target["features"]
+            if name in table
+        ]
+
+
+def _last_place(names: Sequence[str], name: str) -> int:
+    """An input that is also an output has a later copy, which the caller can own."""
+    return len(names) - 1 - names[::-1].index(name)
+
+
+def _value(value: Value) -> str:
+    shape = (n if isinstance(n, int) else _OPEN for n in value.shape)
+    labels = (c_string(n if isinstance(n, str) else None) for n in value.shape)
+    return c_struct(
+        c_string(value.name),
+        c_string(value.dtype),
+        *dlpack_type(value.dtype),
+        len(value.shape),
+        c_array("int64_t", shape),
+        c_array("const char *", labels),
+    )
+
+
+def _dimension(dimension: Dimension) -> str:
+    rule = dimension.rule
+    greatest = _LARGEST if dimension.greatest is None else min(dimension.greatest, _LARGEST)
+    ranged = dimension.least, greatest, c_string(range_text(dimension))
+    if rule is None:
+        return c_struct(*ranged, 0, _LARGEST, c_string("1"), "NULL")
+    fits = "".join(str(int(remainder in rule.remainders)) for remainder in range(rule.period))
+    greatest = _LARGEST if rule.greatest is None else rule.greatest
+    return c_struct(*ranged, rule.least, greatest, c_string(fits), c_string(rule_text(rule)))
+
+
+def _checksum(data: np.ndarray) -> int:
+    """Each word times an odd number for its place. C adds that up at the speed of memory."""
+    words, total = data.view("<u8"), 0
+    for start in range(0, words.size, _WORDS_AT_ONCE):
+        part = words[start : start + _WORDS_AT_ONCE]
+        total += int((part * (2 * np.arange(start, start + part.size, dtype="<u8") + 1)).sum())
+    return total % 2**64

@@ -1,0 +1,1 @@
+"""`InferenceSession`, which takes the place of ONNX Runtime's."""

@@ -1,0 +1,63 @@
+"""Comparing a session's compiled code with the original model, on the first real input."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from tvm_prep.errors import InputError
+from tvm_prep.graph.evaluation import Feeds, HostError, HostModel
+from tvm_prep.graph.inputs.request import read_request
+from tvm_prep.graph.reading import ModelSource, read_model
+from tvm_prep.ops.table import is_quantised, random_nodes
+from tvm_prep.options import parse_options
+from tvm_prep.report.trace import log
+from tvm_prep.runtime.answers.compare import BFLOAT16_RTOL, Tolerance
+from tvm_prep.runtime.host_stage import HostStage
+from tvm_prep.runtime.model import CompiledModel
+from tvm_prep.verify.seeding import seeded
+from tvm_prep.verify.verifier import Verifier
+
+WHAT = "compiled code on the first input"
+
+
+def check_first_input(
+    model: CompiledModel, source: ModelSource, given: Mapping[str, Any], feeds: Feeds
+) -> bool:
+    """Raises `VerificationError` on a difference. False if the original refuses the input."""
+    execution, values = model._execution(feeds)
+    options = parse_options(**{**given, "samples": values, "shapes": None, "dims": None})
+    request = read_request(read_model(source), options)
+    rtol = options.rtol
+    if rtol is None and options.precision == "bfloat16":
+        rtol = BFLOAT16_RTOL
+    tolerance = Tolerance(rtol, options.atol, is_quantised(request.model))
+    verifier = Verifier(request.reference(), tolerance, request.values, model.report.verification)
+    try:
+        verifier.run_reference(request.samples)
+    except InputError as error:
+        log.debug("%s", error)
+        return False
+
+    def run(values: dict[str, Any]) -> list[Any]:
+        try:
+            for stage in execution.stages:
+                if not (isinstance(stage, HostStage) and _run_seeded(stage, values)):
+                    stage.run(values)
+        except InputError as error:
+            raise HostError(str(error)) from None
+        return [values[value.name] for value in model.get_outputs()]
+
+    verifier.check(run, WHAT)
+    return True
+
+
+def _run_seeded(stage: HostStage, values: dict[str, Any]) -> bool:
+    """Run a stage with the reference's stand-ins for its random numbers, if it draws any."""
+    graph = ir.serde.deserialize_model(onnx.load_model_from_string(stage.model_bytes()))
+    if not random_nodes(graph):
+        return False
+    outputs = HostModel(seeded(graph)).run(values | stage.start()[1])
+    values.update(zip((str(value.name) for value in graph.graph.outputs), outputs, strict=True))
+    return True
