@@ -34,7 +34,8 @@ define create_environment
 @echo "Installing packages into $(@D)"
 endef
 
-.PHONY: aarch64-check soak scale schema docs quantised-error fuzz sweep
+.PHONY: aarch64-check soak scale schema docs quantised-error fuzz sweep sanitize export-check
+.PHONY: lowest-versions
 .PHONY: help setup demo test lint bench costs nms-check conformance old-tvm install-check
 
 help:
@@ -57,14 +58,26 @@ lint: $(READY) ## Check style, types and the layers
 bench: $(READY) $(EXPORT_READY) ## Check and time real models beside their peers; takes THREADS and MODELS
 	@# Without its dependencies, OpenVINO comes without its telemetry.
 	@$(BIN)/python $(PIP) --no-deps openvino
-	$(BIN)/python -m benchmarks.bench --threads $(THREADS) $(ARGS) $(MODELS); missed=$$?; \
-	$(BIN)/python -m benchmarks.startup $(MODELS) && exit $$missed
+	missed=0; run() { $(BIN)/python -m "$$@" || missed=1; }; \
+	run benchmarks.bench --threads $(THREADS) $(ARGS) $(MODELS); \
+	run benchmarks.open_sizes --threads $(THREADS) $(MODELS); \
+	run benchmarks.startup $(MODELS); \
+	$(if $(MODELS),,run benchmarks.footprint; run benchmarks.clients;) exit $$missed
 
 fuzz: $(READY) ## Compare with ONNX Runtime on 3,000 new random graphs; takes ARGS
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 sweep: $(READY) ## Run every kernel tile and tail against guard pages
 	TVM_PREP_SWEEP=1 $(MAKE) test ARGS="tests/cpu/kernels/test_sweeps.py $(ARGS)"
+
+sanitize: $(READY) ## Run the C runtime under AddressSanitizer and ThreadSanitizer
+	TVM_PREP_SANITIZE=1 $(MAKE) test ARGS="tests/exporting/test_sanitizers.py $(ARGS)"
+
+export-check: $(READY) $(EXPORT_READY) ## Run real models from C, under qemu, and with numpy alone
+	$(BIN)/python -m benchmarks.export_check $(ARGS)
+
+lowest-versions: $(READY) ## Test with the lowest declared version of each dependency
+	$(BIN)/python -m benchmarks.lowest_versions $(ARGS)
 
 soak: $(READY) ## Make 10,000 calls from four threads; check every answer, and the memory
 	$(BIN)/python -m benchmarks.soak

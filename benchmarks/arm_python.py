@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmarks.models import CACHE, UnavailableError
 
 ROOT = CACHE.parent / "aarch64"
-# What running a bundle takes, then what the command line adds. TVM's compiler is never imported.
-_PACKAGES = ("numpy", "apache-tvm", "apache-tvm-ffi", "pydantic", "rich", "ruamel.yaml", "typer")
+# What running a bundle takes, then what the command line adds.
+_PACKAGES = ("numpy", "pydantic", "rich", "ruamel.yaml", "typer")
 _PLATFORMS = ("manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64")
 
 

@@ -19,7 +19,7 @@ from benchmarks.page import table, write_section
 from benchmarks.results import MAX_ERROR
 
 NAMES = ("resnet50", "minilm")
-ROUNDS = 7
+ROUNDS, MAX_RATIO = 7, 0.5
 METHOD = f"""`make bench` times the imports, `load` and one run in a fresh process, beside
 creating an ONNX Runtime session and running it once. Each time is the median of {ROUNDS}, on one
 thread, with the files in the page cache."""
@@ -60,7 +60,7 @@ def compare(name: str, threads: int, scratch: Path) -> tuple[list[str], bool]:
     rounds = [[first_answer(*side, threads, scratch)[0] for side in sides] for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     row = [model.title, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}", f"{error:.1e}"]
-    return row, ours < theirs and error <= MAX_ERROR
+    return row, ours <= MAX_RATIO * theirs and error <= MAX_ERROR
 
 
 def main() -> int | str:
@@ -77,7 +77,7 @@ def main() -> int | str:
     if not arguments.models and arguments.threads == 1:
         write_section("Start-up", METHOD, lines)
     missed = [name for name, (_, passed) in results.items() if not passed]
-    return f"Slower to start, or wrong: {', '.join(missed)}" if missed else 0
+    return f"Too slow to start, or wrong: {', '.join(missed)}" if missed else 0
 
 
 if __name__ == "__main__":

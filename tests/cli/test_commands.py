@@ -107,7 +107,7 @@ def test_run_keeps_odd_output_names():
         ("compile cut.onnx -o new", 1, "cut.onnx"),
         ("prepare cut.onnx -o new", 1, "cut.onnx"),
         ("compile gone.onnx -o new", 2, "does not exist"),
-        ("compile model.onnx -o new", 2, "rows"),
+        ("compile model.onnx -o new --dim rows=9..1", 2, "is empty"),
         ("compile model.onnx -o new --shape z:1,96", 2, "'z'"),
         ("compile model.onnx -o new --split maybe", 2, "'never'"),
         ("compile model.onnx -o new --target pentium9", 2, "pentium9"),

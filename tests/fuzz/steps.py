@@ -287,13 +287,15 @@ def pool_or_resize(g):
     x = g.pick("fu", (3, 4))
     kind, space = one_of(g, "MaxPool AveragePool GlobalAveragePool Resize"), x.rank - 2
     if kind == "Resize":
-        scales = g.constant([1, 1] + [g.choose(2, 3, 0.5)] * space, np.float32)
+        scales = g.constant([1, 1] + [g.choose(2, 3, 0.5, 1.5, 0.7)] * space, np.float32)
         grid = one_of(g, "half_pixel asymmetric align_corners")
         mode = "linear" if x.kind == "f" and g.chance(0.5) else "nearest"
         return g.add(kind, x, None, scales, mode=mode, coordinate_transformation_mode=grid)
     if kind == "GlobalAveragePool":
         return g.add(kind, x)
     window = {"kernel_shape": [g.between(2, 3)] * space, "strides": [g.between(1, 2)] * space}
+    if g.chance(0.25):
+        return g.add(kind, x, auto_pad=one_of(g, "SAME_UPPER SAME_LOWER"), **window)
     return g.add(kind, x, pads=[g.between(0, 1)] * 2 * space, ceil_mode=g.between(0, 1), **window)
 
 

@@ -40,7 +40,7 @@ def trial_of(seed):
     route = str(random.choice(["bundle", "bundle", "cpu_pipeline", "cpu_pipeline", "plain_tvm"]))
     target = str(random.choice([*targets_that_run_here(), WIDE]))
     with np.errstate(all="ignore"):
-        while not (graph := _grown(random, is_open=route != "bundle" and random.random() < 0.8)):
+        while not (graph := _grown(random, is_open=random.random() < 0.7)):
             pass
     return Trial(graph, route, target, int(random.integers(1, 3)))
 
@@ -111,9 +111,8 @@ def judge(trial):
 
 def _compiled(trial):
     target, graph = trial.target, trial.graph
-    # A sample would fix the open dimensions.
     is_fixed = all(isinstance(dim, int) for value in graph.inputs() for dim in value.input_dims())
-    options = {"samples": [graph.feeds(SAMPLE)]} if is_fixed else {}
+    options = {"samples": [graph.feeds(SAMPLE)], "freeze": is_fixed}
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore")
         if target == WIDE:
@@ -126,7 +125,7 @@ def _compiled(trial):
 
 def shrunk(trial, verdict):
     """A trial with the same verdict, from which no output and no node can be taken."""
-    for graph in _smaller(trial.graph, may_open=trial.route != "bundle"):
+    for graph in _smaller(trial.graph):
         if (
             graph.inputs()
             and _size(graph) < _size(trial.graph)
@@ -140,13 +139,12 @@ def _size(graph):
     return len(graph.nodes), len(graph.outputs)
 
 
-def _smaller(graph, may_open):
+def _smaller(graph):
     made = [value for node in graph.nodes for value in node.outputs]
     for value in made:
         yield replace(graph, outputs=[value]).pruned()
     for value in graph.outputs if len(graph.outputs) > 2 else ():
         yield replace(graph, outputs=[v for v in graph.outputs if v is not value]).pruned()
     for node in reversed(graph.nodes):  # Its results become inputs.
-        is_fixed = all(v.is_fixed(axis) for v in node.outputs for axis in range(v.rank))
-        if (may_open or is_fixed) and not set(node.outputs) & set(graph.outputs):
+        if not set(node.outputs) & set(graph.outputs):
             yield replace(graph, nodes=[n for n in graph.nodes if n is not node]).pruned()

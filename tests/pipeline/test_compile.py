@@ -12,7 +12,7 @@ from tests.runtime.samples import (
     parse,
     session,
 )
-from tvm_prep import ConfigError, InputError, VerificationError
+from tvm_prep import ConfigError, VerificationError
 from tvm_prep.pipeline import stage_builder
 
 
@@ -45,12 +45,6 @@ def test_without_verification_the_report_says_so(capfd):
     assert model.SerializeToString() == before
     assert capfd.readouterr() == ("", "")
     assert_is_dense(compiled)
-
-
-def test_every_open_dimension_is_named():
-    model = parse("g (float[batch, 3] a, float[1, ?] b) => (float[batch, 3] y) { y = Add(a, b) }")
-    with pytest.raises(InputError, match=r"a\[0\] \(batch\), b\[1\].*`shapes`"):
-        tvm_prep.compile(model)
 
 
 def test_wrong_arguments_are_refused_before_the_model_is_read():

@@ -40,6 +40,7 @@ def test_it_takes_just_the_sizes_that_onnx_runtime_takes(name):
 def test_a_refusal_names_the_dimension_and_the_rule():
     case = Case.named("feature_pyramid_odd")
     with pytest.raises(
-        tvm_prep.InputError, match=r"dimension 2 \(h\) of input 'x' is 11.*a multiple of 2\. At Add"
+        tvm_prep.InputError,
+        match=r"dimension 2 \(h\) of input 'x' is 11.*a multiple of 2\. .* at Add",
     ):
         tvm_prep.compile(case.model, split="never").run(None, case.feeds())

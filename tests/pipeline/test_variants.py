@@ -45,7 +45,7 @@ def test_weights_are_stored_once(tmp_path):
     [
         ({"samples": [dense_feeds(rows=5)]}, InputError, r"Sample 1 has x \[5, 96\].*fits none"),
         ({"shapes": [SHAPES[0], SHAPES[0]]}, ConfigError, "Variants 1 and 2"),
-        ({"shapes": [SHAPES[0], {}]}, InputError, r"Variant 2.*x\[0\] \(rows\)"),
+        ({"shapes": [SHAPES[0], {"x": [2, 5]}]}, InputError, r"Variant 2.*declares \[rows, 96\]"),
         ({"shapes": [SHAPES[0], {"z": [1]}]}, InputError, "'z', which is not an input"),
     ],
 )

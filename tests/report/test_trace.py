@@ -99,11 +99,11 @@ def test_a_rule_that_declines_gives_its_reason(tmp_path, caplog):
     assert "picky declines: it is a Tuesday" in str(caught.value)
     assert "it is a Tuesday" in caplog.text
     (tmp_path / "m.onnxtxt").write_text(
-        """<ir_version: 8, opset_import: ["" : 18]> g (float[1,1,n] x) => (float[1,1,m] y) {
-        y = MaxPool<kernel_shape=[3], strides=[2], auto_pad="SAME_UPPER">(x) }"""
+        """<ir_version: 8, opset_import: ["" : 18]> g (int32[1,1,4] x) => (int32[1,1,6] y)
+        <float[3] by = {1, 1, 1.5}> { y = Resize<mode="linear">(x, , by) }"""
     )
     printed = CliRunner().invoke(app, ["inspect", str(tmp_path / "m.onnxtxt")]).output
-    assert "explicit_padding declines: its padding depends on an open size" in printed
+    assert "rewrite_resize declines: it interpolates integers" in printed
 
 
 def broken(*_, **__):

@@ -172,3 +172,13 @@ def test_random_numbers_pass_the_first_check_and_stay_random():
     first, second = (ours.run(None, {"x": normal(0, 3, 8)})[0] for _ in range(2))
     assert ours.report.verification.worst(WHAT).error < 1e-4
     assert not np.array_equal(first, second)
+
+
+def test_it_can_be_put_in_the_place_of_onnx_runtimes_class(path, monkeypatch):
+    feeds, expected = dense_feeds(), session(dense()).run(None, dense_feeds())
+    monkeypatch.setattr(ort, "InferenceSession", InferenceSession)
+    ours = ort.InferenceSession(path)
+    assert_same(ours.run(None, feeds), expected)
+    assert ours.report.verification.reference == "ONNX Runtime"
+    with pytest.warns(UserWarning, match="runs on ONNX Runtime"):
+        assert ort.InferenceSession(MAP).run(None, {"x": np.float32([[1, 2]])}) == [[{4: 1, 7: 2}]]

@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CachedBundle:
     key: str
     model: str
     bytes: int
@@ -62,10 +62,11 @@ class Cache:
         make_private(self._folder)
         # Otherwise one process could clear away the entry that another has just repaired.
         with _locked(self._folder / ".lock"):
-            self._remove(key)
-            storage.write(contents, entry)
-            for path in (*entry.iterdir(), entry):
-                path.chmod(path.stat().st_mode & 0o755)
+            if not self.use(key, lambda *_: True):
+                self._remove(key)
+                storage.write(contents, entry)
+                for path in (*entry.iterdir(), entry):
+                    path.chmod(path.stat().st_mode & 0o755)
             entries = self.entries()
             total = sum(each.bytes for each in entries)
             for oldest in reversed([each for each in entries if each.key != key]):
@@ -81,17 +82,19 @@ class Cache:
         with _locked(self.root / "locks" / key):
             yield
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CachedBundle]:
         """The most recently used first."""
         found = []
         for entry in self._folder.iterdir() if self._folder.is_dir() else ():
             with ignoring("A cache entry cannot be listed", OSError):
                 if _KEY.fullmatch(entry.name):
                     size = sum(path.stat().st_size for path in entry.iterdir())
-                    found.append(Entry(entry.name, _model_of(entry), size, entry.stat().st_mtime))
+                    found.append(
+                        CachedBundle(entry.name, _model_of(entry), size, entry.stat().st_mtime)
+                    )
         return sorted(found, key=lambda entry: -entry.last_used)
 
-    def clear(self) -> list[Entry]:
+    def clear(self) -> list[CachedBundle]:
         """Returns what there was. A program that has loaded an entry keeps running."""
         entries = self.entries()
         for entry in entries:

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tvm_prep.cpu.emit.bindings import Emitted
 from tvm_prep.cpu.emit.codegen import compile_generated, is_generated
-from tvm_prep.cpu.emit.entry import Entry, write_entry
+from tvm_prep.cpu.emit.entry import EntryFunction, write_entry
 from tvm_prep.cpu.pipeline import optimize
 from tvm_prep.cpu.target import Machine
 from tvm_prep.native.toolchain import Toolchain
@@ -20,7 +20,7 @@ from tvm_prep.report.trace import dump, timed
 
 @dataclass(frozen=True)
 class Built:
-    entry: Entry
+    entry: EntryFunction
     kernels: list[Any]
     """TVM's LLVM modules."""
     calls: Emitted

@@ -56,6 +56,10 @@ class Builder:
             return self.constant([shape[axis]])
         return self.op("Gather", self.op("Shape", value), [axis])
 
+    def positions(self, count: ir.Value) -> ir.Value:
+        """0, 1 and so on, below a count that is a vector of one element."""
+        return self.op("Range", 0, self.op("Squeeze", count, [0]), 1)
+
     def copy(self, *inputs: Any, **changes: Any) -> Sequence[ir.Value]:
         """The node again, with other inputs if any are given. None removes an attribute."""
         node = self._node

@@ -60,6 +60,20 @@ def data_inputs(model: ir.Model) -> dict[ir.Value, frozenset[ir.Value]]:
     return found
 
 
+def follows_from_shapes(value: ir.Value) -> bool:
+    """Whether only shapes and constants lead to a value, be it by way of floats."""
+    waiting, seen = [value], set()
+    while waiting:
+        if (value := waiting.pop()).const_value is not None or value in seen:
+            continue
+        seen.add(value)
+        if (node := value.producer()) is None or is_random(node) or any(subgraphs(node)):
+            return False
+        if operator_name(node) not in ("Shape", "Size"):
+            waiting += sources(node)
+    return True
+
+
 class _Finder:
     def __init__(self, model: ir.Model, sizes: Sizes) -> None:
         self._graph, self._sizes = model.graph, sizes
@@ -71,7 +85,10 @@ class _Finder:
             (value, role)
             for value, role, need in steering_operands(node)
             if (need is Need.CONSTANT and not _is_unused_roi(node, role))
-            or (need is Need.SIZES and not self._follows_from_sizes(value))
+            or (
+                need is Need.SIZES
+                and not (self._sizes.follows_from_sizes(value) or follows_from_shapes(value))
+            )
         ]
         cause = self._cause(node)
         if operands:
@@ -88,21 +105,6 @@ class _Finder:
         ):
             values = tuple(value for value, _, _ in steering_operands(owner))
         return Obstacle(node, owner, cause, self._fix(node, values), values)
-
-    def _follows_from_sizes(self, value: ir.Value) -> bool:
-        """Also by way of floats, which the algebra cannot follow and a kernel then reads."""
-        if self._sizes.follows_from_sizes(value):
-            return True
-        waiting, seen = [value], set()
-        while waiting:
-            if (value := waiting.pop()).const_value is not None or value in seen:
-                continue
-            seen.add(value)
-            if (node := value.producer()) is None or is_random(node) or any(subgraphs(node)):
-                return False
-            if operator_name(node) not in ("Shape", "Size"):
-                waiting += sources(node)
-        return True
 
     def _cause(self, node: ir.Node) -> str | None:
         if node.domain and not record_of(node).runs_in_tvm:

@@ -110,10 +110,10 @@ def _declaration(spec: TensorSpec) -> str:
 
 
 def _command(name: str, request: Request) -> str:
-    """With each shape written out that has gained a size. The others stay open."""
+    """With every shape written out. An open size stands in capitals."""
     words = ["tvm-prep", "compile", name, "-o", f"{Path(name).stem}.bundle"]
     for declared, spec in zip(request.declared, request.inputs, strict=True):
-        sizes = [[n if isinstance(n, int) else -1 for n in s.shape or ()] for s in (declared, spec)]
-        if spec.is_tensor and (declared.shape is None or sizes[0] != sizes[1]):
-            words += ["--shape", f"{spec.name}:{','.join(map(str, sizes[1])) or '[]'}"]
+        if spec.is_tensor and not all(isinstance(size, int) for size in declared.shape or [None]):
+            dims = ",".join(str(size).upper() for size in spec.shape or ())
+            words += ["--shape", f"{spec.name}:{dims or '[]'}"]
     return shlex.join(words)

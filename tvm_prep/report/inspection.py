@@ -37,5 +37,7 @@ def inspection_lines(inspection: Inspection) -> list[str]:
         count = f" x{found.count}" * (found.count > 1)
         lines.append(f"  {found.what}{count}{first}: {found.problem} -> {found.action}")
     lines += ["  none"] * (not inspection.findings)
-    sizes = ", with a number for each name in capitals" * bool(inspection.open_dims)
+    sizes = ", where a name in capitals stays open unless you put a number for it" * bool(
+        inspection.open_dims
+    )
     return [*lines, "", f"Run next{sizes}:", f"  {inspection.command}"]

@@ -21,6 +21,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_sessions)
 
 
+def onnxruntime_class() -> Any:
+    """ONNX Runtime's own, even in a program that has put ours at `onnxruntime.InferenceSession`."""
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    return InferenceSession
+
+
 def onnxruntime_session(
     model: bytes | str, optimisation: str = "DISABLE_ALL", threads: int = 0
 ) -> Any:
@@ -35,7 +42,7 @@ def onnxruntime_session(
     # The optimiser would otherwise fuse QDQ into kernels that saturate on x86 without VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{optimisation}")
-    session = ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    session = onnxruntime_class()(model, options, ["CPUExecutionProvider"], enable_fallback=False)
     _open_sessions.add(session)
     return session
 

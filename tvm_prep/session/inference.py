@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tvm_prep.errors import ConfigError, InputError, InvalidModelError, PrepError, VerificationError
 from tvm_prep.report.faults import first_line
 from tvm_prep.report.record import Report, StageSummary, Verification
+from tvm_prep.runtime.host_engines import onnxruntime_class
 from tvm_prep.runtime.loading import load
 from tvm_prep.runtime.model import CompiledModel
 from tvm_prep.runtime.threads import thread_count
@@ -191,10 +192,8 @@ class InferenceSession:
         self._awaits_check = bool(self._build and self._build.awaits_check)
 
     def _on_onnxruntime(self, build: Build) -> "ort.InferenceSession":
-        import onnxruntime as ort
-
         try:
-            engine = ort.InferenceSession(build.source.for_onnxruntime(), self._sess_options, [CPU])
+            engine = onnxruntime_class()(build.source.for_onnxruntime(), self._sess_options, [CPU])
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
             raise InvalidModelError(
                 f"{build.refusal} ONNX Runtime cannot load it either: {first_line(error)}."

@@ -89,7 +89,8 @@ def _require(
     value: Callable[[Size], Expr],
 ) -> None:
     for slack, failure in conditions.items():
-        kernel.require(value(slack) >= 0, f"At {describe(node)}, {failure}", ValueError)
+        sentence = failure if "{}" in failure else f"At {{}}, {failure}"
+        kernel.require(value(slack) >= 0, sentence.format(describe(node)), ValueError)
     for shape in shapes:
         # In floats, since the product of the sizes is what may overflow.
         extents = (tirx.max(value(extent), as_expr(1)).astype("float64") for extent in shape)

@@ -13,7 +13,7 @@ from tvm_prep.verify.probes import Probe
 
 # For a model with no sample, as (first axis, other axes). Networks that downsample need the last.
 _MADE_UP = ((2, 5), (2, 2), (2, 32), (2, 224))
-# Past a few vectors, and past the tiles that touch the padding.
+# Past a few vectors, and past the tiles that touch the padding. Volumes stay smaller.
 _LEAST_ODD, _LEAST_LARGER = 11, 70
 _MOST_ELEMENTS = 1 << 24
 
@@ -36,9 +36,10 @@ def size_probes(request: Request, accepted: AcceptedSizes, sample: Feeds) -> lis
     kin = {n: request.open_sizes[accepted.groups[n]].family for n in own}
     apart = {name: 2 * (list(dict.fromkeys(kin.values())).index(kin[name]) % 4) for name in own}
     odd = {n: 3 if n in leading else max(s // 3, _LEAST_ODD) + apart[n] | 1 for n, s in own.items()}
+    axes = len({accepted.groups[name] for name in own if name not in leading})
+    least = _LEAST_LARGER if axes < 3 else _LEAST_ODD + 6
     larger = {
-        n: s + 1 if n in leading else max(s * 5 // 4, _LEAST_LARGER) + apart[n]
-        for n, s in own.items()
+        n: s + 1 if n in leading else max(s * 5 // 4, least) + apart[n] for n, s in own.items()
     }
     candidates = [
         ("small", accepted.nearest(dict.fromkeys(own, 1))),

@@ -84,12 +84,13 @@ def test_a_reader_that_declines_gives_its_reason(plan_of):
     assert "float32 only" in next(s.reason for s in plan.steps if isinstance(s, RelaxStep))
 
 
-def test_the_typical_size_reaches_the_tile(plan_of):
+def test_open_rows_get_a_tile_for_many_and_one_for_few_unless_their_range_is_short(plan_of):
     model = model_of("float[n,64] x", "y = MatMul(x, w)", {"w": (64, 256)})
 
-    def rows(*sizes):
-        samples = [{"x": [[0] * 64] * size} for size in sizes]
-        (call,) = plan_of(tvm_prep.from_onnx(model, samples=samples)).calls
-        return call.nests[0].arguments["tiling"].rows
+    def tiling(**options):
+        (call,) = plan_of(tvm_prep.from_onnx(model, **options)).calls
+        return call.nests[0].arguments["tiling"]
 
-    assert rows(1, 2) <= 2 < rows(1, 500)
+    usual = tiling(samples=[{"x": [[0] * 64]}], freeze=False)
+    assert 0 < usual.few_rows < usual.rows
+    assert tiling(dims={"n": "1..2"}).rows <= 2

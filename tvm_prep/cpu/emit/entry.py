@@ -31,7 +31,7 @@ _Value: TypeAlias = "Slot | _Extents | str | list[_Value]"
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryFunction:
     source: str
     program: str
     """The symbol that the source defines."""
@@ -41,7 +41,7 @@ class Entry:
     """The name to build each function under that it calls, in the order of their numbers."""
 
 
-def write_entry(mod: tvm.IRModule, stage: str, outputs: int) -> Entry:
+def write_entry(mod: tvm.IRModule, stage: str, outputs: int) -> EntryFunction:
     """`stage` is an identifier that no other entry of the same library has.
 
     The number of `outputs` tells a lone sequence from several tensors.
@@ -58,7 +58,7 @@ def write_entry(mod: tvm.IRModule, stage: str, outputs: int) -> Entry:
         [len(each) if isinstance(each, list) else None for each in results],
     )
     weights = [array_view(constant.value) for constant in writer.weights]
-    return Entry(source, program, signature, weights, writer.kernels)
+    return EntryFunction(source, program, signature, weights, writer.kernels)
 
 
 @dataclass

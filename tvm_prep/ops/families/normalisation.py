@@ -78,7 +78,7 @@ define(
     "BatchNormalization",
     replace(_NORM, shape=_per_channel, refuses=[only_default("training_mode", 0)]),
 )
-define("GroupNormalization", replace(_NORM, refuses=[float32_only]))
+define("GroupNormalization", replace(_NORM, shape=_per_channel, refuses=[float32_only]))
 define(
     "LayerNormalization",
     replace(

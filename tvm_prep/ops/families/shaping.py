@@ -41,7 +41,9 @@ def _reshape(sizes: Sizes, node: ir.Node) -> OutputShapes:
     given = product(algebra.choose(dim, 1, dim) for dim in target)
     rest = algebra.floordiv(product(shape), given)
     result = [algebra.choose(dim, rest, dim) for dim in target]
-    sizes.require_equal(node, product(shape), product(result), "the elements do not fill the shape")
+    sizes.require_equal(
+        node, product(shape), product(result), "The elements at {} do not fill its shape"
+    )
     return [result]
 
 

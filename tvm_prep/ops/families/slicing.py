@@ -91,7 +91,7 @@ def _split(sizes: Sizes, node: ir.Node) -> OutputShapes:
     if not parts:
         part = sizes.algebra.ceildiv(shape[axis], count)
         parts = [*[part] * (count - 1), shape[axis] - part * (count - 1)]
-    sizes.require_equal(node, sum(parts), shape[axis], "the parts do not add up to the input")
+    sizes.require_equal(node, sum(parts), shape[axis], "The parts of {} do not add up to its input")
     return [[*shape[:axis], part, *shape[axis + 1 :]] for part in parts]
 
 
@@ -103,7 +103,7 @@ def _pad(sizes: Sizes, node: ir.Node) -> OutputShapes:
     offsets = sizes.offsets[node] = [0] * len(shape)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if attribute(node, "mode", "constant") != "constant" and (before, after) != (0, 0):
-            sizes.require(node, shape[axis] - 1, "there is nothing to repeat")
+            sizes.require(node, shape[axis] - 1, "{} has nothing to repeat")
         shape[axis], offsets[axis] = shape[axis] + before + after, -before
         if needs_kernel(before):  # What a kernel computes for a shape cannot be negative.
             cropped, added = (sizes.algebra.maximum(way * before, 0) for way in (-1, 1))

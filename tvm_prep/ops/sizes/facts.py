@@ -12,7 +12,7 @@ from tvm_prep.ops.sizes.size import Shape, Size, Symbol, as_size, is_static, sta
 
 # Elements are followed through tensors up to this size: a Pad's amounts for 16 axes.
 LARGEST_CONTENT = 32
-_MISMATCH = "the shapes do not match"
+_NO_BROADCAST = "The shapes at {} do not match"
 
 
 class Sizes:
@@ -118,12 +118,15 @@ class Sizes:
             if algebra.may_be_one(size):
                 self.repeated.add((node, index, axis))
                 slack = algebra.if_equal(size, 1, 0, algebra.if_equal(size, wanted, 0, -1))
-                self.require(node, slack, _MISMATCH)
+                self.require(node, slack, _NO_BROADCAST)
             else:
-                self.require_equal(node, size, wanted, _MISMATCH)
+                self.require_equal(node, size, wanted, _NO_BROADCAST)
 
     def require(self, node: ir.Node, slack: Size, otherwise: str) -> None:
-        """Have it checked at run time that `slack` is not negative, unless that is proved."""
+        """Have it checked at run time that `slack` is not negative, unless that is proved.
+
+        `otherwise` is a clause, or a sentence with `{}` for the node.
+        """
         if self.algebra.bounds(slack)[0] < 0:
             self.conditions.setdefault(node, {}).setdefault(slack, otherwise)
             # What a branch checks does not hold where it is not taken.
@@ -138,7 +141,7 @@ class Sizes:
         """The one size of axes that must be equal: a number, if one of them is."""
         chosen = min(dims, key=lambda dim: (not isinstance(dim, int), len(root_symbols(dim))))
         for dim in dims:
-            self.require_equal(node, dim, chosen, _MISMATCH)
+            self.require_equal(node, dim, chosen, "the shapes do not match")
             if dim != chosen and node.graph is self.graph:
                 self.meetings.append((chosen, dim, True))
                 self._equals[dim] = chosen

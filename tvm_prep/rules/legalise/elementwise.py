@@ -6,7 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
-from tvm_prep.graph.nodes import attribute, constant, dtype_of, is_used, operand, required
+from tvm_prep.graph.nodes import (
+    attribute,
+    constant,
+    dtype_of,
+    is_used,
+    operand,
+    required,
+    static_shape,
+)
+from tvm_prep.ops.obstacles import follows_from_shapes
 from tvm_prep.rules.rule import Replacement, node_rule
 
 
@@ -98,16 +107,35 @@ def one_hot_to_where(node: ir.Node, build: Builder) -> Replacement:
 
     The importer loses the dtype of `values`, and refuses float indices and a vector depth.
     """
-    indices, depth, values = required(node, 0), constant(node.inputs[1]), required(node, 2)
-    if depth is None or indices.shape is None or dtype_of(values) is None:
+    indices, depth, values = (required(node, index) for index in range(3))
+    if not follows_from_shapes(depth) or indices.shape is None or dtype_of(values) is None:
         return build.decline("its depth, or the rank of its indices, is not known")
-    count, rank = int(depth.item()), len(indices.shape) + 1
+    count, rank = (
+        build.op("Reshape", build.cast(depth, ir.DataType.INT64), [1]),
+        len(indices.shape) + 1,
+    )
     axis = attribute(node, "axis", -1) % rank
-    classes = np.arange(count).reshape([-1] + [1] * (rank - axis - 1))
+    classes = build.op("Reshape", build.positions(count), [0] + [1] * (rank - axis - 1))
     chosen = build.op("Unsqueeze", build.op("Cast", indices, to=ir.DataType.INT64), [axis])
-    from_front, from_back = (build.op("Equal", chosen, at) for at in (classes, classes - count))
+    from_front, from_back = (
+        build.op("Equal", chosen, at) for at in (classes, build.op("Sub", classes, count))
+    )
     off, on = (build.op("Gather", values, index) for index in (0, 1))
     return build.op("Where", build.op("Or", from_front, from_back), on, off)
+
+
+@node_rule("EyeLike")
+def open_eye_like(node: ir.Node, build: Builder) -> Replacement:
+    """EyeLike of an open shape becomes an Equal of two Ranges.
+
+    The importer refuses another dtype than the input's.
+    """
+    x, dtype = required(node, 0), node.outputs[0].dtype
+    if static_shape(x) is not None or dtype is None:
+        return None
+    rows, columns = (build.positions(build.size(x, axis)) for axis in range(2))
+    shifted = build.math("Add", build.op("Unsqueeze", rows, [1]), attribute(node, "k", 0))
+    return build.cast(build.op("Equal", shifted, columns), dtype)
 
 
 @node_rule("Equal")

@@ -31,17 +31,21 @@ def dft_to_matmul(node: ir.Node, build: Builder) -> Replacement:
     default = attribute(node, "axis", 1 if build.model.opset_imports[""] < 20 else -2)
     along = (default if axis is None else axis.item()) % len(shape)
     inverse, onesided = (attribute(node, name, 0) for name in ("inverse", "onesided"))
-    if not (given := shape[along]):
-        return build.decline("the axis that it transforms is open")
-    mirrored = inverse and onesided
-    count = (2 * given - 2 if mirrored else given) if length is None else length.item()
+    mirrored, given = inverse and onesided, shape[along]
+    if length is not None:
+        count = length.item()
+    elif given:
+        count = 2 * given - 2 if mirrored else given
+    else:
+        return build.decline("the number of its points is open")
     if not _is_feasible(count):
         return build.decline("its length has a prime factor above 4,096")
     order = [*(i for i in range(len(shape) - 1) if i != along), along, len(shape) - 1]
     x = build.op("Transpose", x, perm=order)
     read = count // 2 + 1 if mirrored else count
     if read != given:
-        x = build.op("Pad", x, [0, read - given], None, [len(shape) - 2])
+        missing = build.math("Sub", read, build.size(x, len(shape) - 2))
+        x = build.op("Pad", x, build.op("Concat", [0], missing, axis=0), None, [len(shape) - 2])
     if mirrored:
         steps = np.arange(count)
         x = build.op("Gather", x, np.minimum(steps, count - steps), axis=-2)

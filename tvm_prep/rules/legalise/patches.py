@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
-from tvm_prep.graph.nodes import attribute, constant, is_used, operand, required, static_shape
+from tvm_prep.graph.nodes import attribute, constant, is_used, operand, required
 from tvm_prep.rules.rule import Replacement, node_rule
 
 
@@ -29,28 +29,56 @@ def max_pool_indices(node: ir.Node, build: Builder) -> Replacement:
 
     The importer has no second output.
     """
-    x, shape = required(node, 0), static_shape(node.inputs[0])
-    implicit = attribute(node, "auto_pad", "NOTSET") != "NOTSET" or attribute(node, "ceil_mode")
+    x, op = required(node, 0), build.op
     if not any(map(is_used, node.outputs[1:])):
         return None
-    if shape is None or implicit:
-        return build.decline("a dimension is open, or its padding is not explicit")
-    lengths = shape[2:]
-    table = _positions(node, lengths, attribute(node, "kernel_shape"))
-    # A tap in the padding repeats the window's first real one, so it changes no ArgMax.
-    first = np.take_along_axis(table, np.argmax(table >= 0, axis=0, keepdims=True), 0)
-    table = np.where(table < 0, first.clip(0), table)
-    windows = build.op("Gather", build.op("Reshape", x, [0, 0, -1]), table, axis=2)
+    if attribute(node, "auto_pad", "NOTSET") != "NOTSET" or attribute(node, "ceil_mode"):
+        return build.decline("its padding is not explicit")
+    rank = len(kernel := attribute(node, "kernel_shape"))
+    lengths = [build.size(x, 2 + axis) for axis in range(rank)]
+    places = [_tap_places(node, axis, lengths[axis], build) for axis in range(rank)]
+    table, area = _flat(places, lengths, build)
+    counts = op("Shape", table, start=rank)
+    by_tap = op("Concat", [math.prod(kernel)], counts, axis=0)
+    planes = op("Reshape", x, op("Concat", [0, 0], area, axis=0))
+    windows = op("Gather", planes, op("Reshape", table, by_tap), axis=2)
     if attribute(node, "storage_order", 0):
-        table = np.ravel_multi_index(np.unravel_index(table, lengths), lengths, order="F")
-    tap = build.op("ArgMax", windows, axis=2, keepdims=0)
-    entry = build.math("Mul", tap, first.size)
-    entry = build.math("Add", entry, np.arange(first.size).reshape(table.shape[1:]))
-    planes = np.arange(shape[0] * shape[1]).reshape(shape[:2] + [1] * len(lengths))
-    indices = build.math(
-        "Add", build.op("Gather", table.ravel(), entry), planes * math.prod(lengths)
-    )
-    return [build.op("ReduceMax", windows, [2], keepdims=0), indices]
+        table, _ = _flat(places[::-1], lengths[::-1], build)
+    tap = op("ArgMax", windows, axis=2, keepdims=1)
+    entries = op("Expand", op("Reshape", table, by_tap), op("Shape", windows))
+    within = op("Squeeze", op("GatherElements", entries, tap, axis=2), [2])
+    numbers = build.positions(op("Mul", build.size(x, 0), build.size(x, 1)))
+    numbers = op("Reshape", numbers, op("Concat", op("Shape", x, end=2), [1] * rank, axis=0))
+    return [op("ReduceMax", windows, [2], keepdims=0), op("Add", within, op("Mul", numbers, area))]
+
+
+def _tap_places(node: ir.Node, axis: int, length: ir.Value, build: Builder) -> ir.Value:
+    """Where each tap of each window lies along one axis, as `[taps..., windows...]`.
+
+    A tap in the padding repeats the nearest real one of its window, so it changes no ArgMax.
+    """
+    rank = len(kernel := attribute(node, "kernel_shape"))
+    stride, gap = (attribute(node, name, [1] * rank)[axis] for name in ("strides", "dilations"))
+    before, after = attribute(node, "pads", [0] * 2 * rank)[axis::rank]
+    room = before + after - (kernel[axis] - 1) * gap - 1 + stride
+    count = build.math("Div", build.math("Add", length, room), stride)
+    starts = build.math("Sub", build.math("Mul", build.positions(count), stride), before)
+    first = build.math("Div", build.math("Max", build.math("Sub", gap - 1, starts), 0), gap)
+    last = build.math("Div", build.math("Sub", build.op("Sub", length, starts), 1), gap)
+    taps = build.op("Min", build.op("Max", np.arange(kernel[axis])[:, None], first), last)
+    places = build.op("Add", starts, build.math("Mul", taps, gap))
+    return build.op("Unsqueeze", places, [n for n in range(2 * rank) if n % rank != axis])
+
+
+def _flat(
+    places: list[ir.Value], lengths: list[ir.Value], build: Builder
+) -> tuple[ir.Value, ir.Value]:
+    """The row-major position of places along several axes, and how many positions there are."""
+    position, count = places[0], lengths[0]
+    for place, length in zip(places[1:], lengths[1:], strict=True):
+        position = build.op("Add", build.op("Mul", position, length), place)
+        count = build.op("Mul", count, length)
+    return position, count
 
 
 @node_rule("MaxUnpool")
@@ -59,13 +87,18 @@ def max_unpool_to_scatter(node: ir.Node, build: Builder) -> Replacement:
 
     The importer ignores `output_shape`, and misreads `pads`.
     """
-    x, given = required(node, 0), constant(operand(node, 2))
-    shape = static_shape(node.outputs[0]) if given is None else given.tolist()
-    if shape is None or x.dtype is None or (given is None and operand(node, 2) is not None):
-        return build.decline("the shape of its output is not known")
-    zeros = build.op("Expand", build.constant(0, x), [math.prod(shape)])
-    values, indices = (build.op("Reshape", value, [-1]) for value in node.inputs[:2])
-    return build.op("Reshape", build.op("ScatterElements", zeros, indices, values), shape)
+    x, shape, op = required(node, 0), operand(node, 2), build.op
+    if x.dtype is None:
+        return build.decline("the type of its data is not known")
+    if shape is None:
+        rank = len(kernel := attribute(node, "kernel_shape"))
+        strides = np.array(attribute(node, "strides", [1] * rank))
+        padding = np.reshape(attribute(node, "pads", [0] * 2 * rank), (2, rank)).sum(axis=0)
+        shape = op("Mul", op("Shape", x), np.append([1, 1], strides))
+        shape = op("Add", shape, np.append([0, 0], kernel - strides - padding))
+    zeros = op("Expand", build.constant(0, x), op("ReduceProd", shape))
+    values, indices = (op("Reshape", value, [-1]) for value in node.inputs[:2])
+    return op("Reshape", op("ScatterElements", zeros, indices, values), shape, allowzero=1)
 
 
 @node_rule("Col2Im")

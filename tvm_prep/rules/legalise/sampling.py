@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import attribute, dims_of, operand, required, static_shape
+from tvm_prep.ops.obstacles import follows_from_shapes
 from tvm_prep.ops.table import untrusted_form
 from tvm_prep.rules.rule import Replacement, node_rule
 
@@ -27,16 +29,17 @@ def grid_sample_to_gathers(node: ir.Node, build: Builder) -> Replacement:
     shape: Any = dims_of(x)
     if not untrusted_form(node):
         return None
-    if not shape or None in shape[1:] or None in (x.dtype, grid.dtype):
-        return build.decline("the size or the type of its image is not known")
+    if not shape or None in (x.dtype, grid.dtype):
+        return build.decline("the rank or the type of its image is not known")
     mode = attribute(node, "mode", "linear").removeprefix("bi")
     padding, corners = attribute(node, "padding_mode", "zeros"), attribute(node, "align_corners", 0)
     real = ir.DataType.DOUBLE if ir.DataType.DOUBLE in (x.dtype, grid.dtype) else ir.DataType.FLOAT
     grid, taps = build.cast(grid, real), []
-    for axis, length in enumerate(shape[2:]):
+    lengths = [build.size(x, axis) for axis in range(2, len(shape))]
+    for axis, length in enumerate(build.cast(each, real) for each in lengths):
         at = build.math("Add", build.op("Gather", grid, [len(shape) - 3 - axis], axis=-1), 1)
         if corners:
-            at = build.math("Mul", at, (length - 1) / 2)
+            at = build.op("Mul", at, build.math("Div", build.math("Sub", length, 1), 2))
         else:
             at = build.math("Div", build.math("Sub", build.math("Mul", at, length), 1), 2)
         if mode == "nearest" and padding == "reflection":
@@ -45,8 +48,9 @@ def grid_sample_to_gathers(node: ir.Node, build: Builder) -> Replacement:
         if padding == "reflection":
             own = [(_reflected(build, place, length, corners), weight) for place, weight in own]
         taps.append(own)
-    pixels = build.op("Reshape", x if mode == "nearest" else build.cast(x, real), [0, 0, -1])
-    result = _sampled(build, pixels, shape[2:], taps, zeros=padding == "zeros")
+    flat = build.op("Concat", [0, 0], _product(build, lengths), axis=0)
+    pixels = build.op("Reshape", x if mode == "nearest" else build.cast(x, real), flat)
+    result = _sampled(build, pixels, lengths, taps, zeros=padding == "zeros")
     order = [0, len(shape) - 1, *range(1, len(shape) - 1)]
     return build.op("Transpose", build.cast(result, x.dtype), perm=order)
 
@@ -55,35 +59,64 @@ def grid_sample_to_gathers(node: ir.Node, build: Builder) -> Replacement:
 def deform_conv_to_gathers(node: ir.Node, build: Builder) -> Replacement:
     """DeformConv becomes weighted GatherNDs and a 1x1 Conv."""
     x, weights, offsets = (required(node, index) for index in range(3))
-    shape, filters, moved = map(static_shape, (x, weights, offsets))
-    if shape is None or filters is None or moved is None:
-        return build.decline("a dimension is open")
-    (batch, channels, *lengths), kernel, space = shape, filters[2:], moved[2:]
-    rank, groups, count = len(lengths), attribute(node, "offset_group", 1), math.prod(kernel)
+    if (filters := static_shape(weights)) is None or x.dtype is None:
+        return build.decline("the shape of its weights is open")
+    op, kernel, channels = build.op, filters[2:], filters[1] * attribute(node, "group", 1)
+    rank, groups, count = len(kernel), attribute(node, "offset_group", 1), math.prod(kernel)
     strides, gaps = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
-    pads = attribute(node, "pads", [0] * rank)
-    offsets = build.op("Reshape", offsets, [batch * groups, count, rank, -1, 1])
-    within, origins = (np.indices(extents).reshape(rank, -1, 1) for extents in (kernel, space))
-    taps = []
+    pads, batch = attribute(node, "pads", [0] * rank), build.size(x, 0)
+    lengths, space = ([build.size(v, 2 + axis) for axis in range(rank)] for v in (x, offsets))
+    planes, places = build.math("Mul", batch, groups), _product(build, space)
+
+    def shaped(value: ir.Value, *sizes: Any) -> ir.Value:
+        return op("Reshape", value, op("Concat", *sizes, axis=0), allowzero=1)
+
+    offsets = shaped(offsets, planes, [count, rank], places, [1])
+    within = np.indices(kernel).reshape(rank, -1, 1, 1)
+    numbers, taps = op("Unsqueeze", build.positions(places), [1]), []
     for axis in range(rank):
-        regular = within[axis, :, None] * gaps[axis] + origins[axis] * strides[axis] - pads[axis]
-        at = build.math("Add", build.op("Gather", offsets, axis, axis=2), regular)
+        origins = op("Mod", op("Div", numbers, _product(build, space[axis + 1 :])), space[axis])
+        origins = build.math("Mul", origins, strides[axis])
+        regular = build.math("Add", origins, within[axis] * gaps[axis] - pads[axis])
+        at = op("Add", op("Gather", offsets, axis, axis=2), build.cast(regular, x.dtype))
         taps.append(_taps(build, at, "linear"))
-    pixels = build.op("Reshape", x, [batch * groups, channels // groups, -1])
+    pixels = shaped(x, planes, [channels // groups], _product(build, lengths))
     columns = _sampled(build, pixels, lengths, taps, zeros=True)
     if (mask := operand(node, 4)) is not None:
-        columns = build.op(
-            "Mul", columns, build.op("Reshape", mask, [batch * groups, count, -1, 1])
-        )
-    columns = build.op("Transpose", columns, perm=[0, 3, 1, 2])
-    result = build.op(
+        columns = op("Mul", columns, shaped(mask, planes, [count], places, [1]))
+    result = op(
         "Conv",
-        build.op("Reshape", columns, [batch, channels * count, -1]),
-        build.op("Reshape", weights, [0, -1, 1]),
+        shaped(op("Transpose", columns, perm=[0, 3, 1, 2]), batch, [channels * count], places),
+        op("Reshape", weights, [0, -1, 1]),
         *filter(None, [operand(node, 3)]),
         group=attribute(node, "group", 1),
     )
-    return build.op("Reshape", result, [batch, filters[0], *space])
+    return shaped(result, batch, [filters[0]], *space)
+
+
+@node_rule("AffineGrid")
+def open_affine_grid(node: ir.Node, build: Builder) -> Replacement:
+    """An AffineGrid whose size follows from open sizes becomes a sum of products.
+
+    The importer needs the size constant.
+    """
+    theta, size, op = required(node, 0), required(node, 1), build.op
+    if size.const_value is not None or not follows_from_shapes(size):
+        return None
+    if (listed := static_shape(size)) is None or theta.dtype is None:
+        return build.decline("the length of its size is not known")
+    rank, corners = listed[0] - 2, attribute(node, "align_corners", 0)
+    columns = op("Unsqueeze", theta, list(range(1, rank + 1)))
+    total = op("Gather", columns, rank, axis=-1)
+    for axis in range(rank):
+        count = op("Gather", size, [2 + axis])
+        steps, length = (build.cast(v, theta.dtype) for v in (build.positions(count), count))
+        doubled = build.math("Add", op("Add", steps, steps), 1 - corners)
+        span = build.math("Max", build.math("Sub", length, corners), 1)
+        at = build.math("Sub", op("Div", doubled, span), 1)
+        at = op("Unsqueeze", at, list(range(1, rank - axis + 1)))
+        total = op("Add", total, op("Mul", at, op("Gather", columns, rank - 1 - axis, axis=-1)))
+    return total
 
 
 def _taps(build: Builder, at: ir.Value, mode: str) -> list[Tap]:
@@ -109,27 +142,34 @@ def _taps(build: Builder, at: ir.Value, mode: str) -> list[Tap]:
     ]
 
 
-def _reflected(build: Builder, at: ir.Value, length: int, corners: int) -> ir.Value:
-    low, span = (0.0, length - 1) if corners else (-0.5, length)
-    if not span:
-        return build.math("Mul", at, 0)
+def _reflected(build: Builder, at: ir.Value, length: ir.Value, corners: int) -> ir.Value:
+    low, span = (0.0, build.math("Sub", length, 1)) if corners else (-0.5, length)
+    period = build.math("Max", build.op("Add", span, span), 1)  # An axis of 1 has no span.
     distance = build.op("Abs", build.math("Sub", at, low))
-    rounds = build.op("Floor", build.math("Div", distance, 2 * span))
-    phase = build.op("Sub", distance, build.math("Mul", rounds, 2 * span))
-    return build.math("Sub", low + span, build.op("Abs", build.math("Sub", phase, span)))
+    rounds = build.op("Floor", build.op("Div", distance, period))
+    phase = build.op("Sub", distance, build.op("Mul", rounds, period))
+    folded = build.op(
+        "Sub", build.math("Add", span, low), build.op("Abs", build.op("Sub", phase, span))
+    )
+    return build.math("Max", folded, low)
+
+
+def _product(build: Builder, sizes: Sequence[ir.Value]) -> ir.Value:
+    return functools.reduce(functools.partial(build.op, "Mul"), sizes, build.constant([1]))
 
 
 def _sampled(
-    build: Builder, pixels: ir.Value, lengths: list[int], taps: list[list[Tap]], zeros: bool
+    build: Builder, pixels: ir.Value, lengths: list[ir.Value], taps: list[list[Tap]], zeros: bool
 ) -> ir.Value:
     """`pixels` is `[batch, channels, pixels]`, a tap `[batch, ..., 1]`. Channels come out last."""
     pixels, axes = build.op("Transpose", pixels, perm=[0, 2, 1]), []
     for axis, (length, own) in enumerate(zip(lengths, taps, strict=True)):
         entries = []
         for at, weight in own:
-            clipped = build.math("Clip", at, 0, length - 1)
+            last = build.cast(build.op("Squeeze", build.math("Sub", length, 1), [0]), at.dtype)
+            clipped = build.math("Clip", at, 0, last)
             index = build.cast(clipped, ir.DataType.INT64)
-            index = build.math("Mul", index, math.prod(lengths[axis + 1 :]))
+            index = build.op("Mul", index, _product(build, lengths[axis + 1 :]))
             entries.append((index, build.op("Equal", at, clipped) if zeros else None, weight))
         axes.append(entries)
 

@@ -125,10 +125,10 @@ class _Resize:
                 exact = exact if self._scales is not None else exact + real(0.5)
                 is_size = tirx.And(scale > real(0), exact <= real(LONGEST_AXIS))
                 kernel.require(is_size, f"A scale of {describe(node)} is out of range", ValueError)
-                result = values[result] = kernel.let(exact.astype("int64"))
-            is_possible = tirx.Or(length > 0, result <= 0)
+                values[result] = kernel.let(exact.astype("int64"))
+            is_possible = tirx.Or(length > 0, values.get(result, result) <= 0)
             kernel.require(is_possible, f"{describe(node)} has nothing to resize", ValueError)
-            count = 2 * tables.reach(node, tirx.Select(result > 0, scale, real(1)))
+            count = 2 * tables.reach(node, tirx.Select(scale > real(0), scale, real(1)))
             if self._is_nearest or not attribute(node, "antialias", 0):
                 taps[axis] = (
                     1 if self._is_nearest else 4 if attribute(node, "mode") == "cubic" else 2
