@@ -14,7 +14,7 @@ class UnsupportedError(PrepError):
 
 
 class InputError(PrepError):
-    """A wrong input name, shape or dtype, a dimension left open, or an index out of range."""
+    """A wrong input name, shape or dtype, a size that the model refuses, or a bad index."""
 
 
 class GuardError(PrepError):
