@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks import export_detectors, export_families
+from benchmarks import export_decoders, export_detectors, export_families
 from benchmarks.models import resnet_weights
 
 
@@ -90,6 +90,7 @@ def main(name: str, path: Path) -> None:
     unfinished = path.with_suffix(".part")
     writers = dict.fromkeys(export_detectors.DETECTORS, export_detectors.export)
     writers |= dict.fromkeys(export_families.FAMILIES, export_families.export)
+    writers |= dict.fromkeys(export_decoders.DECODERS, export_decoders.export)
     write = writers.get(name, export)
     write(name, str(unfinished))
     unfinished.replace(path)

@@ -1,0 +1,26 @@
+"""Export the decoders with the tools that their users run. Each becomes a folder of files."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BY_OPTIMUM = {
+    "smollm2": (SMOLLM2, "text-generation-with-past"),
+    "whisper": ("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
+}
+DECODERS = (*_BY_OPTIMUM, "smollm2_int4")
+
+
+def export(name: str, folder: str) -> None:
+    if name in _BY_OPTIMUM:
+        from optimum.exporters.onnx import main_export
+
+        repo, task = _BY_OPTIMUM[name]
+        main_export(repo, Path(folder), task=task, do_validation=False)
+        return
+    with tempfile.TemporaryDirectory() as cache:
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", SMOLLM2]
+        options = ["-p", "int4", "-e", "cpu", "-c", cache, "--extra_options", "hf_token=false"]
+        subprocess.run([*builder, "-o", folder, *options], check=True)
