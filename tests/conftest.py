@@ -1,4 +1,12 @@
 import os
 
+import pytest
+
 # A fault must fail a test, and not be worked around. Tests of the detours pass `strict=False`.
 os.environ["TVM_PREP_STRICT"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test reads or clears the user's cache."""
+    os.environ["TVM_PREP_CACHE"] = str(tmp_path_factory.mktemp("cache"))

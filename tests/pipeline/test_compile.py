@@ -10,6 +10,7 @@ from tests.runtime.samples import (
     compiled_dense,
     dense,
     parse,
+    run_python,
     session,
 )
 from tvm_prep import ConfigError, VerificationError
@@ -67,3 +68,19 @@ def test_outputs_that_need_no_computation():
     )
     feeds = {"x": np.ones((2, 3), np.float32), "unused": np.ones(1, np.float32)}
     assert_same(tvm_prep.compile(model).run(None, feeds), session(model).run(None, feeds))
+
+
+def test_other_threads_keep_their_output():
+    script = """
+        import os, threading, time, tvm_prep
+        from tests.runtime.samples import dense
+        compiling = threading.Thread(target=tvm_prep.compile, args=(dense(),))
+        compiling.start()
+        count = 0
+        while compiling.is_alive():
+            count += os.write(1, b".")
+            time.sleep(0.001)
+        print("", count)
+    """
+    dots, count = run_python(script).split()
+    assert len(dots) == int(count) > 10

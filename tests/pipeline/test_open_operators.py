@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tvm_prep
 from tests.routes import ROUTES
 from tests.support import assert_same, noise, parse, run_ort
 
@@ -102,3 +103,26 @@ def test_so_is_a_module(body, route):
 @pytest.mark.parametrize("corners", [0, 1])
 def test_an_affine_grid_of_the_inputs_size(corners):
     check(f"s = Shape(x) y = AffineGrid<align_corners={corners}>(theta, s)", "bundle", opset=20)
+
+
+def test_pool_indices_where_the_window_just_misses_the_input():
+    graph = """g (float[1,1,h,w] x) => (float[?,?,?,?] y, int64[?,?,?,?] i) {
+        y, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) }"""
+    run = ROUTES["bundle"](model := parse(graph), split="never")
+    for size in ((1, 1), (1, 6), (5, 4)):
+        feeds = noise(model, {"x": [1, 1, *size]})
+        assert_same(run(feeds), run_ort(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("result", "body"),
+    [
+        ("float[?] y", "none = Slice(x, one, one, one) y = Unique(none)"),
+        ("float[1,1] y", "y = ReduceProd(x)"),
+    ],
+)
+def test_what_other_sizes_make_empty_or_overflow(result, body):
+    model = parse(f"g (float[h,w] x) => ({result}) <int64[1] one = {{1}}> {{ {body} }}")
+    feeds = {"x": np.arange(1, 13, dtype=np.float32).reshape(3, 4)}
+    compiled = tvm_prep.compile(model, samples=[feeds], freeze=False, split="never")
+    assert_same(compiled.run(None, feeds), run_ort(model, feeds))

@@ -1,6 +1,7 @@
 """Bundles and files that a released version wrote. Never build them again.
 
 Each folder of `format_1/` was compiled for x86-64-v2 by commit 698c39d, from the model beside it.
+Those of `format_2/` are of the same models, by the first release of that format.
 """
 
 import shutil
@@ -21,11 +22,11 @@ HERE = Path(__file__).parent
 pytestmark = pytest.mark.skipif(architecture() != "x86_64", reason="the code is for x86_64")
 
 
-@pytest.fixture(params=["as stored", "saved again"])
+@pytest.fixture(params=["format_1", "format_2", "format_1 saved again", "format_2 saved again"])
 def stored(request, tmp_path):
     def load(name):
-        model = tvm_prep.load(HERE / "format_1" / name)
-        if request.param == "saved again":
+        model = tvm_prep.load(HERE / request.param.split()[0] / name)
+        if request.param.endswith("saved again"):
             model.save(tmp_path / name)
             before, model = model, tvm_prep.load(tmp_path / name)
             assert model.report == before.report
@@ -81,6 +82,25 @@ def test_a_bundle_that_awaits_verification(stored):
     assert model.report.verification.status == "skipped"
     assert model.verify().status == "passed"
     assert_right(model, "unverified")
+
+
+def test_open_sizes_with_numpy_alone_and_from_c(tmp_path):
+    bundle, original = HERE / "format_2/open", source("format_1/variants")
+    feeds = noise(original, {"x": [3, 2, 5, 21]})
+    np.save(x := tmp_path / "x.npy", feeds["x"])
+    script = """
+        import numpy as np, tvm_prep
+        np.save(sys.argv[3], tvm_prep.load(sys.argv[1]).run(None, {"x": np.load(sys.argv[2])})[0])
+    """
+    run_python(script, bundle, x, tmp_path / "y.npy", without=("tvm", "onnx", "onnxruntime"))
+    subprocess.run(
+        [sys.executable, "-m", "tvm_prep", "export", bundle, "-o", tmp_path / "c"], check=True
+    )
+    subprocess.run([tmp_path / "c/run", "-o", tmp_path / "out", x], check=True)
+    for result in ("y.npy", "out/0.npy"):
+        assert_same([np.load(tmp_path / result)], run_ort(original, feeds))
+    with pytest.raises(tvm_prep.InputError, match="64"):
+        tvm_prep.load(bundle).run(None, {"x": np.zeros((1, 2, 5, 65), np.float32)})
 
 
 def assert_scaled(bundle, batch):

@@ -211,16 +211,17 @@ class _Batch:
 
 def _delivered(result: JobResult, job: Job, started: float) -> JobResult:
     """The result of a job whose bundle is in place, once that is exported if the job asks."""
-    assert result.bundle is not None
-    with storage.reading(result.bundle) as contents:
+    bundle = result.bundle
+    assert bundle is not None
+    with storage.reading(bundle) as contents:
         shapes = [variant.shapes for variant in contents.manifest.variants]
         size = sum(entry.size for entry in contents.manifest.files.values())
     result = replace(result, shapes=shapes, bundle_bytes=size)
     if job.export:
-        folder = result.bundle.with_name(job.target + EXPORT_SUFFIX)
+        folder = bundle.with_name(job.target + EXPORT_SUFFIX)
         if folder.is_symlink():
             raise JobError(f"{folder} is a link. Remove it.")
-        remarks = export_bundle(result.bundle, folder, job.export)
+        remarks = export_bundle(bundle, folder, job.export)
         result = replace(result, export=folder, warnings=[*result.warnings, *remarks])
     return replace(result, seconds=time.monotonic() - started)
 

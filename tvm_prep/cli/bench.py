@@ -51,7 +51,7 @@ def bench(
 
         model = tvm_prep.load(bundle, threads)
         given = [read_sample(sample, model.get_inputs()) for sample in samples or ()]
-        feeds, *others = [_checked(model, each) for each in given or [None]]
+        feeds, *others = [_checked(model, each) for each in given] or [_checked(model, None)]
         is_open = bool(others) or any(variant.dims for variant in model._contents.manifest.variants)
         if original is None and not (original := Path(model.report.model)).is_file():
             print(f"{original} is not here. Name it with --model to compare.", file=sys.stderr)

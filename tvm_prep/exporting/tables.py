@@ -1,6 +1,6 @@
 """A manifest as the tables that `templates/library.c` reads. Its structs say what each holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -114,7 +114,8 @@ class Tables:
     def _features(self) -> list[str]:
         target = self._manifest.target
         arm = {name: (entry, 0, 0, bit, 0) for name, (entry, bit) in ARM_BITS.items()}
-        table = {"x86_64": dict(X86_BITS), "aarch64": arm}.get(target["arch"], {})
+        tables: dict[str, Mapping[str, Sequence[int]]] = {"x86_64": X86_BITS, "aarch64": arm}
+        table = tables.get(target["arch"], {})
         return [
             c_struct(c_string(name), *(f"{number}u" for number in table[name]))
             for name in target["features"]

@@ -176,7 +176,7 @@ def _as_declared(preparation: Preparation) -> tuple[list[TensorSpec], list[Tenso
     request = preparation.request
     if not request.open_sizes:
         return request.inputs, preparation.outputs
-    graph, given = request.model.graph, dict(preparation.options.shapes)
+    graph, given = request.model.graph, preparation.options.variants[0]
     shown: dict[int | str | None, str | None] = {}
 
     def named(spec: TensorSpec, value: ir.Value, written: Sequence[Any]) -> TensorSpec:

@@ -66,7 +66,9 @@ class Execution:
         self._steps = list(
             zip(self.stages, (guards_on(s.outputs) for s in variant.stages), strict=True)
         )
-        self._fallback = variant.fallback and HostStage(variant.fallback, contents, stages.threads)
+        self._fallback = None
+        if variant.fallback:
+            self._fallback = HostStage(variant.fallback, contents, stages.threads)
 
     def time_stages(self, values: dict[str, Any]) -> list[float]:
         _check(self._first_guards, values)

@@ -33,6 +33,9 @@ class _Output(ctypes.Array):
         free(self)
 
 
+_memory_at: Any = _Output.from_address
+
+
 class _Stage(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_void_p) for name in ("runtime", "program", "weights", "times"))
 
@@ -107,7 +110,7 @@ class NativeStage:
             raise self._error(outcome)
         found = self._unpack(results)
         outputs: list[Any] = [
-            np.ndarray(found[shape], dtype, _Output.from_address(found[address]))
+            np.ndarray(found[shape], dtype, _memory_at(found[address]))
             for address, shape, dtype in self._gives
         ]
         if self._lengths is not None:

@@ -60,7 +60,8 @@ def size_probes(request: Request, accepted: AcceptedSizes, sample: Feeds) -> lis
             probes.append(Probe(name, {}, "its inputs would be too large"))
         else:
             resized = {name: _resized(sample[name], shape) for name, shape in changed.items()}
-            probes.append(Probe(name, {**sample, **resized}))
+            is_doubtful = accepted.nearest(sizes) != sizes
+            probes.append(Probe(name, {**sample, **resized}, may_be_refused=is_doubtful))
     return probes
 
 

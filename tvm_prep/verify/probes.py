@@ -32,6 +32,8 @@ class Probe:
     feeds: Feeds
     objection: str = ""
     """Why it cannot be run, if that is known already."""
+    may_be_refused: bool = False
+    """Its sizes break a condition of the prepared graph, which a lenient reference may not see."""
 
 
 def _peak(array: np.ndarray) -> Any:

@@ -12,7 +12,7 @@ from tvm_prep.graph.nodes import weight_bytes
 from tvm_prep.ops.record import Trait
 from tvm_prep.ops.table import record_of
 from tvm_prep.report.record import ProbeResult, Report
-from tvm_prep.report.trace import log
+from tvm_prep.report.trace import is_strict, log
 from tvm_prep.runtime.answers.compare import (
     DEFAULT_ATOL,
     DEFAULT_RTOL,
@@ -30,6 +30,7 @@ from tvm_prep.verify.probes import Probe
 _DISTURBANCES = (1e-6, 1e-4)
 # The reference counts as steady only if it stays this much closer than the tolerance.
 _MARGIN = 10
+_MOST_RESULTS = 1 << 25
 # `onnx.reference` runs in Python, and would take minutes on a larger model.
 _MOST_WEIGHT_BYTES_FOR_THE_STANDARD = 1 << 20
 
@@ -41,6 +42,7 @@ class Probing:
         self._reference, self._sample, self._fixed = reference, sample, fixed
         self._cases: list[Case] = []
         self._notes: list[str] = []
+        self._may_be_refused: set[str] = set()
         self._results: dict[str, ProbeResult] = {}
 
     def add(self, probes: Sequence[Probe], host: HostModel) -> None:
@@ -51,12 +53,18 @@ class Probing:
             except HostError as error:
                 log.debug("The reference refuses the probe %s: %s", probe.name, error)
                 objection = "the original model refuses it"
+            if not objection and _size(expected) > max(
+                _MOST_RESULTS, 4 * _size(self._sample.expected)
+            ):
+                objection = "its outputs are too large"
             if not objection and not is_finite(expected):
                 objection = "the original model gives NaN or infinity"
             if objection:
                 self._record(probe.name, objection)
             else:
                 self._cases.append(Case(probe.name, probe.feeds, expected))
+            if probe.may_be_refused:
+                self._may_be_refused.add(probe.name)
 
     def skip_all(self, reason: str) -> None:
         for case in self._cases:
@@ -116,6 +124,14 @@ class Probing:
     def _excuse(
         self, outputs: Sequence[Any] | None, case: Case, tolerance: Tolerance
     ) -> str | None:
+        if outputs is None and case.title in self._may_be_refused and not is_strict():
+            self._notes.append(
+                f'This model refuses the probe "{case.title}", which the reference takes.'
+            )
+            return "this model refuses it"
+        overflows = outputs is not None and not is_finite(outputs)
+        if overflows and any(n.op_type == "ReduceProd" for n in self._reference.graph.all_nodes()):
+            return "a product overflows on it, depending on the order of its factors"
         if not all(map(_is_exact, self._reference.graph.all_nodes())) and any(
             self._problem(trial, case, tolerance, _MARGIN) for trial in self._trials(case.feeds)
         ):
@@ -159,6 +175,10 @@ class Probing:
             except HostError as error:
                 log.debug("The reference refuses a disturbed probe: %s", error)
         yield from noise_trials(self._reference, feeds, self._fixed)
+
+
+def _size(outputs: Sequence[Any]) -> int:
+    return sum(getattr(output, "size", 0) for output in outputs)
 
 
 def _is_exact(node: ir.Node) -> bool:

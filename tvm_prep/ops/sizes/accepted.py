@@ -37,7 +37,7 @@ def groups_of(names: Iterable[str], pairs: Iterable[tuple[str, str]]) -> dict[st
 
 def tied_pairs(sizes: Sizes) -> list[tuple[str, str]]:
     """The input dimensions that the graph needs to be equal."""
-    plain = {symbol.size: symbol.name for symbol in sizes.inputs}
+    plain: dict[Size, str] = {symbol.size: symbol.name for symbol in sizes.inputs}
     return [
         (plain[a], plain[b]) for a, b, hard in sizes.meetings if hard and {a, b} <= plain.keys()
     ]

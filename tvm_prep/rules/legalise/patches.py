@@ -60,8 +60,9 @@ def _tap_places(node: ir.Node, axis: int, length: ir.Value, build: Builder) -> i
     rank = len(kernel := attribute(node, "kernel_shape"))
     stride, gap = (attribute(node, name, [1] * rank)[axis] for name in ("strides", "dilations"))
     before, after = attribute(node, "pads", [0] * 2 * rank)[axis::rank]
-    room = before + after - (kernel[axis] - 1) * gap - 1 + stride
-    count = build.math("Div", build.math("Add", length, room), stride)
+    room = before + after - (kernel[axis] - 1) * gap - 1
+    # The division truncates, so a window that just misses the input counts, as in ONNX Runtime.
+    count = build.math("Add", build.math("Div", build.math("Add", length, room), stride), 1)
     starts = build.math("Sub", build.math("Mul", build.positions(count), stride), before)
     first = build.math("Div", build.math("Max", build.math("Sub", gap - 1, starts), 0), gap)
     last = build.math("Div", build.math("Sub", build.op("Sub", length, starts), 1), gap)

@@ -44,11 +44,12 @@ def call_on_threads(threads: int, function: Callable[..., Any], *arguments: Any)
 def _serve(queue: SimpleQueue, threads: int) -> None:
     _set_concurrency()(threads)
     while True:
-        _answer(*queue.get(), lambda: _idle[threads].append(queue))
+        _answer(queue.get(), lambda: _idle[threads].append(queue))
 
 
-def _answer(call: Callable[[], Any], result: Future[Any], done: Callable[[], None]) -> None:
+def _answer(request: tuple[Callable[[], Any], Future[Any]], done: Callable[[], None]) -> None:
     """`done` comes first, so that the caller's next call finds this helper free."""
+    call, result = request
     try:
         outcome = functools.partial(result.set_result, call())
     except BaseException as error:

@@ -22,6 +22,14 @@ def _non_zero(code: Emitter, tensor: RelaxExpr, count: Expr) -> RelaxExpr:
     return code.launch(_locating(data, size_of(count)))
 
 
+def _flattened(code: Emitter, node: ir.Node) -> RelaxExpr:
+    """The first operand as a vector. TVM's `flatten` would divide by a size that is always 0."""
+    data = code.operand(node, 0)
+    if 0 in code.sizes.ranked(node.inputs[0]):
+        return code.emit(relax.op.zeros([0], data.ty.dtype.dtype))
+    return code.emit(relax.op.flatten(data))
+
+
 @converts("NonZero")
 def _non_zero_node(code: Emitter, node: ir.Node) -> RelaxExpr:
     return _non_zero(code, code.operand(node, 0), code.shape(node.outputs[0])[1])
@@ -31,7 +39,7 @@ def _non_zero_node(code: Emitter, node: ir.Node) -> RelaxExpr:
 def _compress(code: Emitter, node: ir.Node) -> RelaxExpr:
     data, flags, axis = code.operand(node, 0), code.operand(node, 1), attribute(node, "axis")
     if axis is None:
-        data, axis = code.emit(relax.op.flatten(data)), 0
+        data, axis = _flattened(code, node), 0
     length = tirx.min(code.shape(node.inputs[1])[0], data.ty.shape[axis])
     flags = code.compute("flags", [length], lambda index, flags: flags(*index), flags)
     count = code.shape(node.outputs[0])[axis]
@@ -42,7 +50,7 @@ def _compress(code: Emitter, node: ir.Node) -> RelaxExpr:
 def _unique(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
     data, axis = code.operand(node, 0), attribute(node, "axis")
     if axis is None:
-        data, axis = code.emit(relax.op.flatten(data)), 0
+        data, axis = _flattened(code, node), 0
     axis %= data.ty.ndim
     others = [other for other in range(data.ty.ndim) if other != axis]
     first, inverse, counts, total = code.composite(

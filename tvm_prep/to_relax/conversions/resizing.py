@@ -126,7 +126,8 @@ class _Resize:
                 is_size = tirx.And(scale > real(0), exact <= real(LONGEST_AXIS))
                 kernel.require(is_size, f"A scale of {describe(node)} is out of range", ValueError)
                 values[result] = kernel.let(exact.astype("int64"))
-            is_possible = tirx.Or(length > 0, values.get(result, result) <= 0)
+            wanted: Expr = values.get(result, result)
+            is_possible = tirx.Or(length > 0, wanted <= 0)
             kernel.require(is_possible, f"{describe(node)} has nothing to resize", ValueError)
             count = 2 * tables.reach(node, tirx.Select(scale > real(0), scale, real(1)))
             if self._is_nearest or not attribute(node, "antialias", 0):
