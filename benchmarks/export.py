@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks import export_decoders, export_detectors, export_families
+from benchmarks import export_decoders, export_detectors, export_families, export_quantised
 from benchmarks.models import resnet_weights
 
 
@@ -91,6 +91,7 @@ def main(name: str, path: Path) -> None:
     writers = dict.fromkeys(export_detectors.DETECTORS, export_detectors.export)
     writers |= dict.fromkeys(export_families.FAMILIES, export_families.export)
     writers |= dict.fromkeys(export_decoders.DECODERS, export_decoders.export)
+    writers |= dict.fromkeys(export_quantised.QUANTISED, export_quantised.export)
     write = writers.get(name, export)
     write(name, str(unfinished))
     unfinished.replace(path)

@@ -1,5 +1,6 @@
 """Export the decoders with the tools that their users run. Each becomes a folder of files."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,10 @@ def export(name: str, folder: str) -> None:
         main_export(repo, Path(folder), task=task, do_validation=False)
         return
     with tempfile.TemporaryDirectory() as cache:
+        # The builder needs a newer release than Optimum allows.
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--target", f"{cache}/packages"]
+        subprocess.run([*pip, "transformers>=5,<6"], check=True)
+        environment = os.environ | {"PYTHONPATH": f"{cache}/packages"}
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", SMOLLM2]
         options = ["-p", "int4", "-e", "cpu", "-c", cache, "--extra_options", "hf_token=false"]
-        subprocess.run([*builder, "-o", folder, *options], check=True)
+        subprocess.run([*builder, "-o", folder, *options], check=True, env=environment)

@@ -56,14 +56,20 @@ FAMILIES = {
 }
 
 
+def with_statistics(network: nn.Module, batch: torch.Tensor) -> nn.Module:
+    """Untrained, the signal dies out within a few layers unless BatchNorm's statistics fit it."""
+    norms = (nn.BatchNorm2d, nn.BatchNorm3d)
+    if found := [layer for layer in network.modules() if isinstance(layer, norms)]:
+        for layer in found:
+            layer.momentum = None
+        network(batch)
+    return network.eval()
+
+
 def export(name: str, path: str) -> None:
     torch.manual_seed(0)
     torch.backends.mha.set_fastpath_enabled(False)  # The exporter cannot trace the fused kernel.
-    network, shape = FAMILIES[name](), OTHER_FAMILIES[name].shapes["x"]
-    # Untrained, the signal dies out within a few layers unless the statistics fit it.
-    if norms := [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)]:
-        for layer in norms:
-            layer.momentum = None
-        network(torch.randn(4, *shape[1:]))
+    shape = OTHER_FAMILIES[name].shapes["x"]
+    network = with_statistics(FAMILIES[name](), torch.randn(4, *shape[1:]))
     options = {"input_names": ["x"], "output_names": ["y"], "opset_version": 17, "dynamo": False}
-    torch.onnx.export(network.eval(), (torch.randn(shape),), path, **options)
+    torch.onnx.export(network, (torch.randn(shape),), path, **options)

@@ -96,19 +96,25 @@ def photo(seed: int, size: int, width: int | None = None) -> np.ndarray:
     return np.ascontiguousarray(image.transpose(2, 0, 1), np.float32)
 
 
-def exported(name: str) -> Path:
-    path = CACHE / f"{name}.onnx"
+def exported(name: str, file: str = "") -> Path:
+    """`file` names one of several that the exporter writes."""
+    path = CACHE / (name if file else f"{name}.onnx")
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         python = os.environ.get("TVM_PREP_EXPORT_PYTHON", sys.executable)
         command = [python, "-m", "benchmarks.export", name, str(path)]
         subprocess.run(command, check=True, cwd=Path(__file__).parent.parent)
-    return path
+    return path / file
 
 
 def noise(shapes: Shapes, seed: int) -> Feeds:
     random = np.random.default_rng(seed)
     return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def photos(shapes: Shapes, seed: int) -> Feeds:
+    """A photo with about the mean and the deviation that a classifier expects."""
+    return {"x": (photo(seed, *shapes["x"][2:])[None] - 0.45) * 4}
 
 
 def tokens(shapes: Shapes, seed: int) -> Feeds:
@@ -245,6 +251,13 @@ QUANTISED_MODELS = {
         STATIC_MODELS["minilm"].shapes,
         tokens,
     ),
+} | {
+    name: Model(title, partial(exported, name), {"x": (1, 3, 224, 224)}, photos)
+    for name, title in (
+        ("resnet18_qdq", "ResNet-18 QDQ"),
+        ("resnet18_qoperator", "ResNet-18 QOperator"),
+        ("mobilenet2_qdq", "MobileNetV2 QDQ"),
+    )
 }
 OTHER_FAMILIES = {
     name: Model(title, partial(exported, name), {"x": shape})

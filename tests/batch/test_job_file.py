@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import jsonschema
 import pytest
@@ -151,3 +152,11 @@ def test_the_schema_agrees_with_the_reader():
 def test_the_example_files_are_valid(path):
     assert len(tvm_prep.check_batch(path)) == 2
     jsonschema.validate(YAML(typ="safe").load(path), job_file_schema())
+
+
+def test_checking_finds_a_missing_cross_linker(tmp_path, monkeypatch):
+    read(tmp_path, "jobs:\n- name: a\n  model: m.onnx\n  targets: [x86-64-v2, aarch64]")
+    (tmp_path / "m.onnx").touch()
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(ConfigError, match="pip install ziglang"):
+        tvm_prep.check_batch(tmp_path / "jobs.yaml")
