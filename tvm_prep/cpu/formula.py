@@ -48,6 +48,16 @@ class Formula:
         names = [item for item in walk(expr, into_loads) if isinstance(item, tirx.Var)]
         return {i for i, axis in enumerate(self.axes) if any(map(axis.same_as, names))}
 
+    def reads_rows(self) -> bool:
+        """Whether this is a Gather from a matrix on its first axis: `table[indices[i], j]`."""
+        if not isinstance(self.value, Load) or len(self.value.indices) != 2:
+            return False
+        (row, column), (*outer, last) = self.value.indices, self.axes
+        if not isinstance(row, tirx.Select) or not column.same_as(last):
+            return False
+        at = row.false_value.value if isinstance(row.false_value, tirx.Cast) else row.false_value
+        return isinstance(at, Load) and all(map(lambda a, b: a.same_as(b), at.indices, outer))
+
     def access(self, load: Any) -> Access | None:
         """The load as a strided view, if it is one."""
         steps, starts = [], []

@@ -15,6 +15,9 @@ from tvm_prep.cpu.passes.composites import tag_of
 from tvm_prep.cpu.passes.fusion import fuse, groups_text
 from tvm_prep.cpu.passes.legalizing import legalize
 from tvm_prep.cpu.passes.mending import with_empty_axes_mended
+from tvm_prep.cpu.passes.patterns.attention import fuse_attention
+from tvm_prep.cpu.passes.patterns.matching import rewrite
+from tvm_prep.cpu.passes.patterns.small import spread_row_sum, tie_embedding, widen_in_window
 from tvm_prep.cpu.passes.planning import make_plan
 from tvm_prep.cpu.passes.readers import READERS
 from tvm_prep.cpu.passes.reading import Reader
@@ -74,6 +77,8 @@ def optimize(
         assert machine is not None
         with timed("read and fuse"), own_work("read the Relax code"):
             graph = Reader(mod).read(block)
+            for pattern in (fuse_attention, spread_row_sum, widen_in_window, tie_embedding):
+                rewrite(graph, pattern)
             fused = fuse(graph)
         dump("fused.txt", lambda: groups_text(graph, fused))
         with timed("plan"), own_work("plan the kernels"):

@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm.target import Target, codegen
@@ -31,6 +31,9 @@ class Machine:
     byte_dot: bool = False  # VNNI
     pair_dot: bool = False  # sums of two 16-bit products, in a whole register
     bfloat16_dot: bool = False
+    byte_pairs: bool = False  # sums of two 8-bit products, which saturate at 16 bits
+    signed_dot: bool = False  # Arm's sdot
+    reads_float16: bool = False  # one instruction widens a vector
     # What the kernels may do, at some cost in precision.
     winograd: bool = True
     bfloat16: bool = False
@@ -38,13 +41,17 @@ class Machine:
     @classmethod
     def of(cls, target: Target) -> "Machine":
         has = _features(target).__contains__
-        if has("avx512f"):
-            return cls(16, 32, 1 << 20, has("avx512vnni"), has("avx512bw"), has("avx512bf16"))
-        if has("avx"):
-            return cls(8, 16, 1 << 18, has("avxvnni"), has("avx2"))
         if has("neon"):
-            return cls(4, 32, 1 << 19)
-        return cls(4, 16, 1 << 18, pair_dot=has("sse2"))
+            return cls(4, 32, 1 << 19, signed_dot=has("dotprod"), reads_float16=True)
+        if has("avx512f"):
+            machine = cls(16, 32, 1 << 20, has("avx512vnni"), has("avx512bw"), has("avx512bf16"))
+        elif has("avx"):
+            machine = cls(8, 16, 1 << 18, has("avxvnni"), has("avx2"))
+        else:
+            machine = cls(4, 16, 1 << 18, pair_dot=has("sse2"))
+        return replace(
+            machine, byte_pairs=machine.pair_dot and has("ssse3"), reads_float16=has("f16c")
+        )
 
 
 def resolve_target(spec: Any) -> Target:

@@ -12,11 +12,11 @@ import onnx_ir as ir
 
 from tvm_prep.graph.departures import departs
 from tvm_prep.graph.exact_kernels import with_exact_kernels
-from tvm_prep.graph.nodes import describe, detached, sources
+from tvm_prep.graph.nodes import constant, describe, detached, sources, weight_bytes
 from tvm_prep.graph.parts import part_of, up_to
 from tvm_prep.graph.quiet import quiet
-from tvm_prep.graph.skeleton import skeleton
-from tvm_prep.graph.writing import is_large
+from tvm_prep.graph.skeleton import skeleton, weights_as_inputs
+from tvm_prep.graph.writing import LARGE_WEIGHT, is_large
 from tvm_prep.report.faults import first_line
 from tvm_prep.report.trace import ignoring, log
 from tvm_prep.runtime.host_engines import (
@@ -29,6 +29,7 @@ from tvm_prep.runtime.host_engines import (
 # An array, a list of arrays for a sequence, or None for an optional value that is absent.
 Feeds = Mapping[str, Any]
 
+_MANY_WEIGHT_BYTES = 1 << 26
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -54,10 +55,12 @@ class HostModel:
         self.engine = ONNX_RUNTIME
         self._inputs = [str(value.name) for value in model.graph.inputs]
         self._session: Any = None
+        self._weights: dict[str, Any] = {}
         refusal = None
         if not by_standard and not any(map(departs, model.graph.all_nodes())):
             try:
-                self._session = _onnxruntime_session(model, optimised)
+                light, weights = _with_weights_fed(model)
+                self._session, self._weights = _onnxruntime_session(light, optimised), weights
                 return
             except Exception as error:  # ONNX Runtime's exceptions share no base class.
                 log.debug("ONNX Runtime cannot load the model: %s", first_line(error))
@@ -72,7 +75,8 @@ class HostModel:
         """Feeds that the model does not take are left out."""
         try:
             with np.errstate(all="ignore"):
-                outputs = self._session.run(None, {name: feeds[name] for name in self._inputs})
+                given = {name: feeds[name] for name in self._inputs}
+                outputs = self._session.run(None, given | self._weights)
         except Exception as error:
             raise HostError(first_line(error)) from None
         return [o if o is None or isinstance(o, list) else np.asarray(o) for o in outputs]
@@ -173,6 +177,20 @@ def for_onnxruntime(model: ir.Model) -> ir.Model:
     needed = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
     version = min(model.ir_version, max(needed, 10))
     return ir.Model(model.graph, ir_version=version, functions=list(model.functions.values()))
+
+
+def _with_weights_fed(model: ir.Model) -> tuple[ir.Model, dict[str, Any]]:
+    """ONNX Runtime reads an input where it is, and would make four copies of an initializer."""
+    if weight_bytes(model) < _MANY_WEIGHT_BYTES:
+        return model, {}
+
+    def is_plain(value: ir.Value) -> bool:
+        is_float = value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+        return is_float and not any(node.domain for node in value.consumers())
+
+    light, stored = weights_as_inputs(model, LARGE_WEIGHT, is_plain), model.graph.initializers
+    names = (str(value.name) for value in light.graph.inputs[len(model.graph.inputs) :])
+    return light, {name: constant(stored[name]) for name in names}
 
 
 def _onnxruntime_session(model: ir.Model, optimised: bool) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -14,17 +15,20 @@ from tvm_prep.errors import InvalidModelError, UnsupportedError
 from tvm_prep.graph.external_data import external_bytes
 from tvm_prep.graph.inputs.interface import TensorSpec
 from tvm_prep.graph.names import make_names_unique
+from tvm_prep.graph.nodes import DTYPES
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.graph.repairs import Repair, repair
 from tvm_prep.graph.skeleton import fault_of
 from tvm_prep.graph.writing import LARGE_WEIGHT
 from tvm_prep.report.faults import first_line
+from tvm_prep.runtime.alignment import aligned_empty
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
 _LFS_POINTER = b"version https://git-lfs"
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 _FIRST_IR_WITH_INT4 = 10
+_PLAIN_TYPES = frozenset(map(int, DTYPES))
 
 
 @dataclass(frozen=True)
@@ -66,13 +70,17 @@ def read_model(source: ModelSource) -> Original:
     weights = {}
     for tensor in proto.graph.initializer:
         if tensor.data_location == tensor.EXTERNAL and math.prod(tensor.dims) >= LARGE_WEIGHT:
-            weights[tensor.name] = _read_weight(tensor, path, name)
+            weights[tensor.name] = _as_weight(tensor, external_bytes(tensor, path, name))
         elif tensor.data_location == tensor.EXTERNAL:
             external.append(tensor)
+    had_external_data = bool(external or weights)
     for tensor in external:
         tensor.raw_data = external_bytes(tensor, path, name).tobytes()
         tensor.data_location = tensor.DEFAULT
         del tensor.external_data[:]
+    if inline := _take_large_weights(proto):
+        weights |= inline
+        proto = onnx.ModelProto.FromString(proto.SerializeToString())  # Only this frees the memory.
     # Exporters name a graph's nodes or do not; onnx_ir would number them, which helps nobody.
     _name_nodes(proto.graph)
     repairs = repair(proto)
@@ -90,7 +98,7 @@ def read_model(source: ModelSource) -> Original:
         for value in proto.graph.input
         if may_override and value.name in defaults and value.type.HasField("tensor_type")
     ]
-    return Original(name, model, defaults, bool(external or weights), repairs, overridable)
+    return Original(name, model, defaults, had_external_data, repairs, overridable)
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -127,9 +135,24 @@ def _tensors_in_nodes(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                 nodes.extend(graph.node)
 
 
-def _read_weight(tensor: onnx.TensorProto, path: Path | None, name: str) -> ir.TensorProtocol:
+def _take_large_weights(proto: onnx.ModelProto) -> dict[str, ir.TensorProtocol]:
+    weights = {}
+    for tensor in proto.graph.initializer:
+        count = math.prod(tensor.dims)
+        if count < LARGE_WEIGHT or tensor.data_type not in _PLAIN_TYPES:
+            continue
+        content = np.frombuffer(tensor.raw_data, np.uint8)
+        if content.size == count * ir.DataType(tensor.data_type).itemsize:
+            data = aligned_empty(content.shape, content.dtype)
+            data[:] = content
+            weights[tensor.name] = _as_weight(tensor, data)
+            tensor.ClearField("raw_data")
+    return weights
+
+
+def _as_weight(tensor: onnx.TensorProto, data: np.ndarray) -> ir.TensorProtocol:
     """Protobuf would copy the data on each access. TVM can use this array where it is."""
-    dtype, data = ir.DataType(tensor.data_type), external_bytes(tensor, path, name)
+    dtype = ir.DataType(tensor.data_type)
     if dtype.bitwidth < 8:
         packed = ir.PackedTensor(data, dtype, shape=ir.Shape(tensor.dims))
         return ir.Tensor(packed.numpy(), dtype, name=tensor.name)

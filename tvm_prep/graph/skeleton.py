@@ -1,5 +1,7 @@
 """A model without its weights, for the ONNX tools that stop at protobuf's 2 GB limit."""
 
+from collections.abc import Callable
+
 import onnx
 import onnx_ir as ir
 
@@ -13,13 +15,20 @@ _ASIDE = "tvm_prep.aside"
 
 def skeleton(model: ir.Model) -> onnx.ModelProto:
     """The model with its large initializers turned into inputs."""
+    return ir.serde.serialize_model(weights_as_inputs(model, LARGEST_OPERAND + 1))
+
+
+def weights_as_inputs(
+    model: ir.Model, least: int, where: Callable[[ir.Value], bool] = lambda _: True
+) -> ir.Model:
+    """A copy in which the chosen initializers of at least that many elements are inputs."""
     copy = model.clone()
     for name, value in list(copy.graph.initializers.items()):
-        if value.const_value is not None and value.const_value.size > LARGEST_OPERAND:
+        if value.const_value is not None and value.const_value.size >= least and where(value):
             del copy.graph.initializers[name]
             value.const_value = None
             copy.graph.inputs.append(value)
-    return ir.serde.serialize_model(copy)
+    return copy
 
 
 def standard_skeleton(model: ir.Model) -> onnx.ModelProto:

@@ -18,7 +18,7 @@ from tvm_prep.graph.skeleton import skeleton
 # Well under protobuf's 2 GB limit, since a tool may add to a model before it serialises it.
 LARGEST_INLINE_MODEL = 1 << 30
 # In elements. A weight of this size goes around protobuf where it can, which saves copies.
-LARGE_WEIGHT = 1 << 18
+LARGE_WEIGHT = 1 << 16
 
 MODEL_FILE = "prepared.onnx"
 REPORT_FILE = "report.json"

@@ -29,6 +29,8 @@ void tvm_prep_stop(tvm_prep_runtime *runtime);
 /* Run a stage. Each dense tensor in `inputs` and `outputs` is its address and then its extents.
    On success the caller owns the outputs, and gives them to free(). */
 int tvm_prep_call(const tvm_prep_stage *stage, const int64_t *inputs, int64_t *outputs);
+/* As free(), but the next call may reuse the memory of a large output. */
+void tvm_prep_release(tvm_prep_runtime *runtime, void *output);
 
 /* Why this thread's last call failed. */
 const char *tvm_prep_message(void);

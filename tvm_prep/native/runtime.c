@@ -5,6 +5,7 @@
 
 #include "arena.h"
 #include "entry.h"
+#include "outputs.h"
 #include "pool.h"
 
 /* glibc 2.34 gave these a new version. With the first one, a bundle also loads on older systems. */
@@ -50,6 +51,8 @@ struct call {
   int slot_count, rank;
   const tvm_prep_stage *stage;
   pool *pool;
+  spare_outputs *spare_outputs;
+  size_t output_bytes;
   bool loop_is_small;
   const int64_t *inputs;
   int64_t *outputs;
@@ -63,6 +66,7 @@ typedef struct {
   unsigned forks;
   pthread_mutex_t lock;
   call *spare;
+  spare_outputs outputs;
 } process_state;
 
 struct tvm_prep_runtime {
@@ -122,15 +126,11 @@ static int measure(call *c, const tensor *t, size_t *bytes) {
   return !empty && (too_large || *bytes > MOST_BYTES) ? no_memory(c) : 0;
 }
 
-static void *heap_memory(size_t bytes) {
-  return bytes > MOST_BYTES ? NULL : aligned_alloc(ALIGNMENT, round_up(bytes + 1, ALIGNMENT));
-}
-
 static int allocate(call *c, slot *s, bool leaves) {
   size_t bytes;
   TRY(measure(c, &s->view, &bytes));
   char *base = c->arena.base;
-  s->on_heap = leaves ? heap_memory(bytes) : NULL;
+  s->on_heap = leaves ? new_output(c->spare_outputs, bytes) : NULL;
   if (leaves ? !s->on_heap : !place_block(&c->arena, &s->in_arena, round_up(bytes + 1, ALIGNMENT)))
     return no_memory(c);
   s->view.data = leaves ? s->on_heap : c->arena.base + s->in_arena.offset;
@@ -209,6 +209,7 @@ int tp_own(call *c, int number, int source_number) {
 void tp_output(call *c, int number) {
   slot *s = &c->slots[number];
   *c->outputs++ = (intptr_t)s->view.data;
+  c->output_bytes += malloc_usable_size(s->view.data);
   for (int i = 0; i < s->view.rank; i++) *c->outputs++ = s->view.shape[i];
   s->owner = NULL; /* The caller is now the user that keeps the memory. */
 }
@@ -280,7 +281,8 @@ static int launch_loop(loop_body *body, void *closure, int wanted_chunks) {
 
 static void *new_workspace(int device, int id, uint64_t bytes, int code, int bits) {
   (void)device, (void)id, (void)code, (void)bits;
-  void *memory = heap_memory(bytes);
+  void *memory =
+      bytes > MOST_BYTES ? NULL : aligned_alloc(ALIGNMENT, round_up(bytes + 1, ALIGNMENT));
   if (!memory) no_memory(running);
   return memory;
 }
@@ -303,7 +305,8 @@ static process_state *own_state(tvm_prep_runtime *runtime) {
   if (found && found->forks == forks) return found;
   process_state *made = aligned_alloc(ALIGNMENT, sizeof *made);
   if (!made) return NULL;
-  *made = (process_state){{.size = runtime->threads}, forks, PTHREAD_MUTEX_INITIALIZER, NULL};
+  *made = (process_state){{.size = runtime->threads}, forks, PTHREAD_MUTEX_INITIALIZER, NULL,
+                          {PTHREAD_MUTEX_INITIALIZER, NULL, 0}};
   if (atomic_compare_exchange_strong(&runtime->state, &found, made)) return made;
   free(made);
   return found;
@@ -342,6 +345,7 @@ int tvm_prep_call(const tvm_prep_stage *stage, const int64_t *inputs, int64_t *o
     return TVM_PREP_NO_MEMORY;
   }
   c->stage = stage, c->pool = &state->pool, c->inputs = inputs, c->outputs = outputs;
+  c->spare_outputs = &state->outputs, c->output_bytes = 0;
   atomic_store_explicit(&c->outcome, TVM_PREP_DONE, memory_order_relaxed);
   running = c;
   if (stage->program->entry(c)) {
@@ -350,11 +354,17 @@ int tvm_prep_call(const tvm_prep_stage *stage, const int64_t *inputs, int64_t *o
     if (c->outcome == TVM_PREP_NO_MEMORY) free_arena(&c->arena); /* It may have become huge. */
   }
   int outcome = c->outcome;
+  reset_outputs(&state->outputs, c->output_bytes);
   pthread_mutex_lock(&state->lock);
   c->next_spare = state->spare;
   state->spare = c;
   pthread_mutex_unlock(&state->lock);
   return outcome;
+}
+
+void tvm_prep_release(tvm_prep_runtime *runtime, void *output) {
+  process_state *state = own_state(runtime);
+  state ? keep_output(&state->outputs, output) : free(output);
 }
 
 const char *tvm_prep_message(void) { return last_message; }
@@ -369,6 +379,7 @@ void tvm_prep_stop(tvm_prep_runtime *runtime) {
   process_state *state = runtime->state;
   if (state && state->forks == forks) {
     stop_workers(&state->pool);
+    reset_outputs(&state->outputs, 0);
     for (call *c = state->spare, *next; c; c = next) {
       next = c->next_spare;
       free_call(c);

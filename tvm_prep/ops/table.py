@@ -84,7 +84,7 @@ def _computes_in_bfloat16(node: ir.Node) -> str | None:
 
 def _new_attribute(node: ir.Node) -> str | None:
     """The importer ignores an attribute that the standard added after it was written."""
-    if not onnx.defs.has(node.op_type, NEWEST_KNOWN_OPSET):
+    if node.domain or not onnx.defs.has(node.op_type, NEWEST_KNOWN_OPSET):
         return None
     known = onnx.defs.get_schema(node.op_type, NEWEST_KNOWN_OPSET).attributes
     for name, declared in onnx.defs.get_schema(node.op_type).attributes.items():

@@ -42,7 +42,7 @@ class Bundler:
     """Takes one variant after another. What they have in common is kept once."""
 
     def __init__(self, original: Original, target: dict[str, Any], linker: Linker) -> None:
-        self._metadata, self._target, self._linker = _metadata(original.model), target, linker
+        self._original, self._target, self._linker = original, target, linker
         self._overridable = [_value([spec]) for spec in original.overridable]
         self._objects: list[bytes] = []
         self._files: dict[str, np.ndarray] = {}
@@ -52,6 +52,12 @@ class Bundler:
         self._inputs: list[list[TensorSpec]] = []
         self._outputs: list[list[TensorSpec]] = []
         self._fixed: dict[str, int] = {}
+
+    def draft(self) -> "Bundler":
+        """For a bundle to verify. Where the final one has the same weights, it gets that file."""
+        draft = Bundler(self._original, self._target, self._linker)
+        draft._tensors = self._tensors.draft()
+        return draft
 
     def add(
         self, preparation: Preparation, codes: Sequence[Code | None], on_trial: bool = False
@@ -96,7 +102,7 @@ class Bundler:
         manifest = Manifest(
             versions={"tvm_prep": VERSION, "tvm": importlib.metadata.version("apache-tvm")},
             target=self._target,
-            metadata=self._metadata,
+            metadata=_metadata(self._original.model),
             inputs=list(map(_value, zip(*self._inputs, strict=True))),
             outputs=list(map(_value, zip(*self._outputs, strict=True))),
             fixed=self._fixed,

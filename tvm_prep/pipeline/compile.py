@@ -9,7 +9,6 @@ from tvm_prep.cpu.target import describe_target, resolve_target
 from tvm_prep.errors import PrepError, UnsupportedError
 from tvm_prep.graph.evaluation import Feeds, HostError
 from tvm_prep.graph.reading import ModelSource, read_model
-from tvm_prep.native.library import Linker
 from tvm_prep.options import Options, parse_options
 from tvm_prep.pipeline.bundling import Bundler
 from tvm_prep.pipeline.preparation import Preparation
@@ -54,9 +53,11 @@ def compile_with(
         bundler = Bundler(original, cpu, builder.linker)
         for variant in variants:
             with _named_in_errors(variant) if len(variants) > 1 else nullcontext():
-                preparation = run_preparation(original, variant, progress, ties_by_name=False)
+                preparation = run_preparation(
+                    original, variant, progress, ties_by_name=False, keeps_whole=True
+                )
                 preparation.report.target = f"{cpu['cpu']} ({cpu['arch']})"
-                codes = _verified_code(preparation, builder, threads, progress)
+                codes = _verified_code(preparation, builder, bundler, threads, progress)
                 with timed("bundle"):
                     bundler.add(preparation, codes)
         with timed("bundle"):
@@ -77,6 +78,7 @@ def _named_in_errors(variant: Options) -> Iterator[None]:
 def _verified_code(
     preparation: Preparation,
     builder: StageBuilder,
+    bundler: Bundler,
     threads: int,
     progress: Progress,
 ) -> list[Code | None]:
@@ -102,7 +104,7 @@ def _verified_code(
             continue
         try:
             if preparation.verifier.active:
-                _verify(preparation, cpu, builder.linker, codes, threads, progress)
+                _verify(preparation, cpu, bundler.draft(), codes, threads, progress)
         except Difference as difference:
             recovery.after_wrong_answer(difference, any(code.winograd for code in codes if code))
         else:
@@ -122,7 +124,7 @@ def _allow_for_bfloat16(preparation: Preparation) -> None:
 def _verify(
     preparation: Preparation,
     cpu: dict[str, Any],
-    linker: Linker,
+    trial: Bundler,
     codes: list[Code | None],
     threads: int,
     progress: Progress,
@@ -137,7 +139,6 @@ def _verify(
         warnings.warn(f"Verification skipped: {record.reason}.", stacklevel=5)
         return
     with progress.step("Verify the compiled code"), timed("verify the code"):
-        trial = Bundler(preparation.original, cpu, linker)
         trial.add(preparation, codes, on_trial=True)
         model = CompiledModel(trial.contents(on_trial=True), threads)
 

@@ -59,7 +59,10 @@ def from_onnx(
             text = f"Ignoring opset={opset}: the model declares opset {declared}."
             warnings.warn(text, stacklevel=2)
         dtypes = _changed_dtypes(dtype_dict, original)
-        preparation = run_preparation(original, parsed, progress)
+        # The kernels for quantised products pack their weights, which must be constants for that.
+        preparation = run_preparation(
+            original, parsed, progress, keeps_whole=not keep_params_in_input
+        )
         with progress.step("Import into Relax"):
             graph = _with_input_dtypes(preparation.guarded(), dtypes)
             module = to_relax(

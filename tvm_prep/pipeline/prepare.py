@@ -53,15 +53,19 @@ def run_preparation(
     progress: Progress,
     *,
     ties_by_name: bool = True,
+    keeps_whole: bool = False,
 ) -> Preparation:
-    """The steps that every entry point shares. `ties_by_name` is as in `tie_sizes`."""
+    """The steps that every entry point shares.
+
+    `ties_by_name` is as in `tie_sizes`, and `keeps_whole` as in the function of that name.
+    """
     own = own_rules(options)
     with progress.step("Read the model"), timed("read"):
         original = model if isinstance(model, Original) else read_model(model)
         request = read_request(original, options)
     dump("original.onnx.txt", partial(as_text, request.model))
 
-    rewriting = Rewriting(original, request, options, own, ties_by_name)
+    rewriting = Rewriting(original, request, options, own, ties_by_name, keeps_whole)
     with progress.step("Rewrite the graph"):
         rewriting.run()
         if options.split == "never":

@@ -31,7 +31,7 @@ from tvm_prep.rules.fuse.simplify import simplify
 from tvm_prep.rules.legalise import windows
 from tvm_prep.rules.legalise.functions import inline_functions
 from tvm_prep.rules.legalise.opset import upgrade_opset
-from tvm_prep.rules.rule import Rule
+from tvm_prep.rules.rule import KEEPS_WHOLE, Rule
 from tvm_prep.runtime.answers.judge import Difference, Runner
 from tvm_prep.split.pins import Pinner
 from tvm_prep.verify.culprit import Culprit, changed_by_rule
@@ -90,7 +90,9 @@ class Rewriting:
         options: Options,
         own: list[Rule],
         ties_by_name: bool = True,
+        keeps_whole: bool = False,
     ) -> None:
+        self._keeps_whole = keeps_whole
         self._ties = Rule(
             "tie_sizes", partial(tie_sizes, symbols=request.open_sizes, by_name=ties_by_name)
         )
@@ -113,6 +115,7 @@ class Rewriting:
                     "This model follows the standard."
                 )
         graph = self.graph = request.model.clone()
+        graph.meta[KEEPS_WHOLE] = self._keeps_whole
         self._pinner = Pinner(options.pin_policy, options.split, request.samples, report)
         driver = Driver(graph, report, self._skip, self._own, after_rule)
         try:

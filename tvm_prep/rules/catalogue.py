@@ -29,12 +29,14 @@ from tvm_prep.rules.legalise import (
 )
 from tvm_prep.rules.legalise.functions import expand_operator, inline_functions
 from tvm_prep.rules.legalise.opset import upgrade_opset
+from tvm_prep.rules.quantised import qdq
 from tvm_prep.rules.quantised import standard as quantised_standard
 from tvm_prep.rules.rule import Rule
 from tvm_prep.rules.user_rules import load_rule
 
 FOLDS = (lift_constants, fold_constants, drop_invalid_branch)
 REWRITES = (
+    qdq.fuse_dequantised_weights,
     *microsoft.RULES,
     *quantised_standard.RULES,
     elementwise.remove_dropout,

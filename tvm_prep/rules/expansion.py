@@ -24,9 +24,9 @@ from tvm_prep.graph.nodes import (
     schema_of,
     subgraphs,
 )
-from tvm_prep.ops.record import MICROSOFT
+from tvm_prep.ops.record import MICROSOFT, FormCheck
 from tvm_prep.rules.fold.constants import fold_node
-from tvm_prep.rules.rule import Replacement
+from tvm_prep.rules.rule import Replacement, keeps_whole
 
 FLOAT = ir.DataType.FLOAT
 _UNCOVERED = (None, ir.DataType.DOUBLE, ir.DataType.BFLOAT16)
@@ -68,6 +68,25 @@ class Call(Builder):
             with np.errstate(all="ignore"):
                 return self.constant(np.array(_IN_NUMPY[op_type](*arrays, **attributes), order="C"))
         return super().op(op_type, *given, **attributes)
+
+    def microsoft(
+        self, op_type: str, inputs: Sequence[Any], shape: Sequence[Any], **attributes: int
+    ) -> ir.Value:
+        """One of ONNX Runtime's operators, whose float32 result has that shape."""
+        self.model.opset_imports.setdefault(MICROSOFT, 1)
+        name = f"{self.node.name}_{op_type}"
+        values = [
+            v if isinstance(v, ir.Value) else self.constant(v) for v in inputs if v is not None
+        ]
+        result = ir.val(f"{name}_output", FLOAT, ir.Shape(shape))
+        self.insert(
+            ir.node(op_type, values, attributes, domain=MICROSOFT, outputs=[result], name=name)
+        )
+        return result
+
+    def leave_to_its_kernel(self, fault: FormCheck) -> None:
+        """Decline a node that a kernel takes as it is."""
+        self.require(not keeps_whole(self.model) or fault(self.node), "it has a kernel")
 
     def operands(self, count: int) -> list[Any]:
         """The first `count` inputs, None for each one left out. Any further input declines."""

@@ -10,6 +10,8 @@ from tvm_prep.graph.builder import Builder, note_objection, replace_node
 from tvm_prep.graph.nodes import describe
 from tvm_prep.report.record import Report
 
+KEEPS_WHOLE = "tvm_prep.keeps_whole"  # the key in a model's `meta`
+
 Replacement = ir.Value | Sequence[ir.Value | None] | None
 NodeRewrite = Callable[[ir.Node, Builder], Replacement]
 
@@ -65,3 +67,11 @@ def node_rule(*op_types: str, domain: str = "") -> Callable[[NodeRewrite], Rule]
 def report_of(model: ir.Model) -> Report:
     """The report that the driver keeps for this model, for pins and notes."""
     return model.meta.setdefault("report", Report())
+
+
+def keeps_whole(model: ir.Model) -> bool:
+    """Whether only our own conversions will import the model, so that quantised products can stay.
+
+    Otherwise they are spelled out in operators that TVM's importer has.
+    """
+    return bool(model.meta.get(KEEPS_WHOLE))

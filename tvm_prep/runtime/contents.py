@@ -42,11 +42,23 @@ class TensorPool:
         self._blocks: dict[bytes, tuple[int, np.ndarray]] = {}
         self._places: list[tuple[int, str, list[int]]] = []
         self._size = 0
+        # Shared with a draft. Each digest is by the `id` of its array, which it keeps alive.
+        self._digests: dict[int, tuple[bytes, np.ndarray]] = {}
+        self._packed: dict[str, np.ndarray] = {}
+
+    def draft(self) -> "TensorPool":
+        """An empty pool. What it hashes and packs, this one does not hash or pack again."""
+        draft = TensorPool()
+        self._digests.clear()
+        draft._digests, draft._packed = self._digests, self._packed
+        return draft
 
     def add(self, array: np.ndarray) -> int:
         """The tensor's index."""
         block = np.ascontiguousarray(array, array.dtype.name).reshape(-1).view(np.uint8)
-        digest = hashlib.sha256(block.data).digest()
+        if id(array) not in self._digests:
+            self._digests[id(array)] = hashlib.sha256(block.data).digest(), array
+        digest, _ = self._digests[id(array)]
         if digest not in self._blocks:
             self._blocks[digest] = self._size, block
             self._size += block.size + -block.size % ALIGNMENT
@@ -55,13 +67,16 @@ class TensorPool:
 
     def pack(self) -> tuple[str, np.ndarray, list[StoredTensor]]:
         """The name and bytes of the file, and where each tensor is in it."""
-        # An empty file cannot be mapped.
-        data = aligned_empty([max(self._size, ALIGNMENT)], np.dtype(np.uint8))
-        data[:] = 0
-        for offset, block in self._blocks.values():
-            data[offset : offset + block.size] = block
         name = f"weights-{_digest(np.frombuffer(b''.join(self._blocks), np.uint8))}.bin"
-        return name, data, [StoredTensor(name, *place) for place in self._places]
+        if name not in self._packed:
+            self._packed.clear()
+            # An empty file cannot be mapped.
+            data = aligned_empty([max(self._size, ALIGNMENT)], np.dtype(np.uint8))
+            data[:] = 0
+            for offset, block in self._blocks.values():
+                data[offset : offset + block.size] = block
+            self._packed[name] = data
+        return name, self._packed[name], [StoredTensor(name, *place) for place in self._places]
 
 
 def _digest(data: np.ndarray) -> str:

@@ -18,6 +18,7 @@ from tvm_prep.runtime.stage_errors import SizeError, index_error, memory_error, 
 from tvm_prep.runtime.tensor_types import numpy_type
 
 _BAD_VALUE, _BAD_INDEX, _NO_MEMORY = 1, 2, 3
+_LARGE_OUTPUT_BYTES = 1 << 16
 _address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
 # Too short a call to give up the GIL for.
 _free = ctypes.PyDLL(None).free
@@ -28,9 +29,13 @@ class _Output(ctypes.Array):
     """Memory that the library handed out, as the base of an array. One type serves all sizes."""
 
     _type_, _length_ = ctypes.c_char, 1 << 47
+    library: "weakref.ref[Library] | None" = None  # for a large one, which the library can reuse
 
     def __del__(self, free: Any = _free) -> None:  # Globals may be gone when Python exits.
-        free(self)
+        if self.library and (library := self.library()):
+            library.symbols.tvm_prep_release(library.handle, self)
+        else:
+            free(self)
 
 
 _memory_at: Any = _Output.from_address
@@ -56,6 +61,7 @@ class Library:
         self.runtime = symbols.tvm_prep_start(threads)
         if not self.runtime:
             raise MemoryError
+        self.handle = ctypes.c_void_p(self.runtime)
         # At exit, a daemon thread may still be inside a call.
         weakref.finalize(self, _close, symbols, self.runtime).atexit = False
 
@@ -113,6 +119,9 @@ class NativeStage:
             np.ndarray(found[shape], dtype, _memory_at(found[address]))
             for address, shape, dtype in self._gives
         ]
+        for array in outputs:
+            if array.nbytes >= _LARGE_OUTPUT_BYTES:
+                array.base.library = weakref.ref(self._library)
         if self._lengths is not None:
             outputs = self._in_sequences(outputs)
         for place, name in enumerate(self.record.outputs):

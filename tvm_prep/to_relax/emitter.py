@@ -11,7 +11,7 @@ import tvm
 from tvm import relax, te, tirx
 
 from tvm_prep.cpu.emit.calling import call_kernel
-from tvm_prep.cpu.emit.portable import CompositeCalls, ResultType
+from tvm_prep.cpu.emit.portable import CompositeCalls, Definition, ResultType
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.composite import Composite
 from tvm_prep.cpu.layout import Storage, View, dense_view
@@ -125,11 +125,15 @@ class Emitter:
         composite: Composite,
         operands: Sequence[RelaxExpr],
         results: Sequence[ResultType],
+        definition: Definition | None = None,
+        /,
         **attributes: object,
     ) -> list[RelaxExpr]:
         """Call a composite. `results` has the shape and the dtype of each of its outputs."""
         tensors = [self.emit(operand) for operand in operands]
-        result = self.emit(self._composites.call(composite, tensors, results, **attributes))
+        result = self.emit(
+            self._composites.call(composite, tensors, results, definition, **attributes)
+        )
         if len(results) == 1:
             return [result]
         return [self.emit(relax.TupleGetItem(result, index)) for index in range(len(results))]

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-import tvm
 from tvm import relax
 
 from tvm_prep.cpu.emit.codegen import as_generated
@@ -11,6 +9,7 @@ from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.layout import Storage
 from tvm_prep.cpu.tir_sizes import as_expr
 from tvm_prep.ops.sizes.size import Shape
+from tvm_prep.runtime.tvm_tensors import to_tensor
 
 
 def call_kernel(kernel: Kernel, builder: Any, values: dict[Storage, Any] | None = None) -> Any:
@@ -38,7 +37,5 @@ def shape_expr(shape: Shape) -> Any:
 def relax_operand(storage: Storage, values: dict[Storage, Any]) -> Any:
     """The Relax value of a buffer. A constant is made once, and added to `values`."""
     if storage not in values and storage.array is not None:
-        values[storage] = relax.const(
-            tvm.runtime.tensor(np.array(storage.array, order="C", copy=None))
-        )
+        values[storage] = relax.const(to_tensor(storage.array))
     return values.get(storage, storage.expr)

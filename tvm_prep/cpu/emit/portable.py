@@ -1,9 +1,9 @@
 """The Relax function of a composite, whose body any TVM pipeline can compile."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 
 from tvm_prep.cpu.emit.bindings import emit_plan
 from tvm_prep.cpu.emit.calling import tensor_type
@@ -21,6 +21,9 @@ Signature = tuple[tuple[int, ...], str]
 
 ResultType = tuple[Sequence[Size | Expr], str]
 
+# One element of the only result, from its index, the operands, and the attributes as keywords.
+Definition = Callable[..., Expr]
+
 _NO_VECTORS = Machine(lanes=1, registers=16, cache_bytes=1 << 18)
 
 
@@ -36,8 +39,11 @@ class CompositeCalls:
         composite: Composite,
         tensors: Sequence[Any],
         results: Sequence[ResultType],
+        definition: Definition | None = None,
+        /,
         **attributes: object,
     ) -> Any:
+        """With no `definition`, the body is the composite's kernel, planned with no vectors."""
         varying: dict[Size, Expr] = {}
 
         def signature(shape: Iterable[Size | Expr], dtype: object) -> Signature:
@@ -53,7 +59,7 @@ class CompositeCalls:
         taken = [signature(tensor.ty.shape.values, tensor.ty.dtype.dtype) for tensor in tensors]
         given = [signature(*result) for result in results]
         if (key := repr([composite.name, attributes, taken, given])) not in self._functions:
-            function = _function(composite, attributes, taken, given, self._builder)
+            function = _function(composite, attributes, taken, given, self._builder, definition)
             self._functions[key] = self._builder.add_func(function, f"{composite.name}_composite")
         sizes = [relax.ShapeExpr(list(varying.values()))] if varying else []
         return self._functions[key](*sizes, *tensors)
@@ -65,6 +71,7 @@ def _function(
     operands: Sequence[Signature],
     results: Sequence[Signature],
     builder: Any,
+    definition: Definition | None,
 ) -> Any:
     """It takes the run-time sizes as a shape, if there are any, and then the operands."""
     count = -min((extent for shape, _ in (*operands, *results) for extent in shape), default=0)
@@ -79,9 +86,18 @@ def _function(
     graph = Graph()
     graph.external = {t: relax.Var("operand", tensor_type(t.shape, t.dtype)) for t in inputs}
     graph.results = {relax.Var("result", tensor_type(t.shape, t.dtype)): t for t in outputs}
-    graph.add(anchor_of(composite, attributes, inputs, outputs))
-    bindings, _ = emit_plan(make_plan(graph, fuse(graph), _NO_VECTORS), builder)
     returned = list(graph.results)
+    if definition is None:
+        graph.add(anchor_of(composite, attributes, inputs, outputs))
+        bindings, _ = emit_plan(make_plan(graph, fuse(graph), _NO_VECTORS), builder)
+    else:
+        call = builder.call_te(
+            lambda shape, *given: te.compute(shape, lambda *i: definition(i, *given, **attributes)),
+            list(map(as_expr, outputs[0].shape)),
+            *graph.external.values(),
+            primfunc_name_hint=f"{composite.name}_definition",
+        )
+        bindings = [relax.VarBinding(returned[0], builder.normalize(call))]
     result = relax.Tuple(returned) if len(returned) > 1 else returned[0]
     kind = relax.TupleType([each.ty for each in returned]) if len(returned) > 1 else result.ty
     body = builder.normalize(relax.SeqExpr([relax.DataflowBlock(bindings)], result))

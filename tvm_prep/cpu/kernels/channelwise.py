@@ -10,8 +10,8 @@ from tvm_prep.cpu.kernels.builder import Kernel, overlapped
 from tvm_prep.cpu.kernels.elementwise import copy, with_innermost
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.reduction import MAXIMUM, SUM, Reducer
-from tvm_prep.cpu.kernels.sliding import Tiling, Window, fit_tiling
-from tvm_prep.cpu.kernels.task import KernelTask, Writer
+from tvm_prep.cpu.kernels.sliding import Tiling, Window, pad_tiled_axis
+from tvm_prep.cpu.kernels.task import Compute, Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View
 from tvm_prep.ops.sizes.size import Size, static
 
@@ -23,24 +23,35 @@ def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def max_pool(task: KernelTask, windows: Sequence[Window]) -> list[LoopNest]:
-    return _plan(task, windows, None, MAXIMUM)
+def max_pool(
+    task: KernelTask, windows: Sequence[Window], widen: Compute | None = None
+) -> list[LoopNest]:
+    return _plan(task, windows, None, MAXIMUM, widen)
 
 
-def sum_pool(task: KernelTask, windows: Sequence[Window]) -> list[LoopNest]:
-    return _plan(task, windows, None, SUM)
+def sum_pool(
+    task: KernelTask, windows: Sequence[Window], widen: Compute | None = None
+) -> list[LoopNest]:
+    return _plan(task, windows, None, SUM, widen)
 
 
-def depthwise(task: KernelTask, windows: Sequence[Window]) -> list[LoopNest]:
+def depthwise(
+    task: KernelTask, windows: Sequence[Window], widen: Compute | None = None
+) -> list[LoopNest]:
     weights = task.inputs[1].move(0, -1)
     array = weights.numpy()
     weights = copy(task, weights, range(weights.rank)) if array is None else View.constant(array)
-    return _plan(task, windows, weights, SUM)
+    return _plan(task, windows, weights, SUM, widen)
 
 
 def _plan(
-    task: KernelTask, windows: Sequence[Window], weights: View | None, reducer: Reducer
+    task: KernelTask,
+    windows: Sequence[Window],
+    weights: View | None,
+    reducer: Reducer,
+    widen: Compute | None,
 ) -> list[LoopNest]:
+    """`widen` makes a float32 of each element of data that is in bytes."""
     order = channels_last(len(task.shape))
     data = with_innermost(task, task.inputs[0], 1).permute(order)
     writer = task.writer(order).rearranged(lambda view: view.permute(order))
@@ -48,21 +59,24 @@ def _plan(
     lanes = min(task.machine.lanes, 1 << (channels.bit_length() - 1))
     rows = _tile_rows(extent, task.machine.registers)
     tiling = Tiling([Window(), *windows], data.shape[:-1], extent, rows)
-    data, tiling = fit_tiling(task, data, tiling, reducer.identity)
-    return [_slide(writer, data, weights, tiling, reducer, lanes)]
+    source = Fused([data], widen) if widen else Fused.copy(data)
+    if tiling.needs_padded_copy:
+        data, tiling = pad_tiled_axis(task, source, "float32", tiling, reducer.identity)
+        source = Fused.copy(data)
+    return [_slide(writer, source, weights, tiling, reducer, lanes)]
 
 
 @loop_nest
 def _slide(
     kernel: Kernel,
     writer: Writer,
-    data: View,
+    source: Fused,
     weights: View | None,
     tiling: Tiling,
     reducer: Reducer,
     lanes: int,
 ) -> None:
-    outer, channels, rows = writer.output.shape[:-2], static(data.shape[-1]), tiling.rows
+    outer, channels, rows = writer.output.shape[:-2], static(writer.output.shape[-1]), tiling.rows
     vectors = math.ceil(channels / lanes)
     work = (
         rows * vectors * (math.prod(window.size for window in tiling.windows) + writer.fused.cost)
@@ -74,7 +88,7 @@ def _slide(
             if weights is not None:
                 factor = kernel.let(kernel.load(weights, [*taps, channel], lanes))
             for row, at in reads.items():
-                value = kernel.load(data, [*at, channel], lanes)
+                value = source.value(kernel, [*at, channel], lanes)
                 term = value if weights is None else value * factor
                 totals[row] = reducer.combine(totals[row], term)
         results = kernel.scratch(rows * lanes)

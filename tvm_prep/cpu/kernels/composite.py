@@ -20,18 +20,22 @@ class Composite:
     plan: CompositePlanner
     takes_epilogue: bool = False
     takes_prologue: bool = False
+    packs_weights: bool = False
+    """Its operands after the first must be constants. If they are not, its body runs."""
 
 
 COMPOSITES: dict[str, Composite] = {}
 
 
 def composite(
-    *, takes_epilogue: bool = False, takes_prologue: bool = False
+    *, takes_epilogue: bool = False, takes_prologue: bool = False, packs_weights: bool = False
 ) -> Callable[[CompositePlanner], Composite]:
     """Make a composite, named after the function that plans its kernel."""
 
     def register(plan: Any) -> Composite:
-        COMPOSITES[plan.__name__] = Composite(plan.__name__, plan, takes_epilogue, takes_prologue)
+        COMPOSITES[plan.__name__] = Composite(
+            plan.__name__, plan, takes_epilogue, takes_prologue, packs_weights
+        )
         return COMPOSITES[plan.__name__]
 
     return register

@@ -14,7 +14,9 @@ from functools import partial
 import numpy as np
 from tvm import tirx
 
+from tvm_prep.cpu.expressions import cast
 from tvm_prep.cpu.kernels.builder import Kernel, Registers
+from tvm_prep.cpu.kernels.instructions import bits_as
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.products import (
     Product,
@@ -23,8 +25,8 @@ from tvm_prep.cpu.kernels.products import (
     packed_data,
     packed_weights,
 )
-from tvm_prep.cpu.kernels.sliding import Tiling, Window, fit_tiling
-from tvm_prep.cpu.kernels.task import KernelTask, Writer
+from tvm_prep.cpu.kernels.sliding import Tiling, Window, pad_tiled_axis, padded
+from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.kernels.tiles import Panels, choose_tile, few_rows
 from tvm_prep.cpu.layout import View, dense_view, merge_axes
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
@@ -45,8 +47,12 @@ def contract(
     macs = product([*writer.output.shape, *weights.shape[groups:-1]])
     levels = array is not None and data.dtype == "uint8"
     how = for_levels(machine, np.asarray(array)) if levels else for_floats(machine, weights)
+    if how.shift:
+        data, windows = padded(task, data, windows)
+        writer = _unshifted(writer, np.asarray(array), groups, how.shift)
     if how.element is not None:
         data = packed_data(task, how, data, static(weights.shape[-2]))
+    if how.element or how.stored:
         weights = packed_weights(how, np.asarray(array))
     if all(window.size == 1 and not window.is_padded for window in windows):
         for axis, window in enumerate(windows, groups):
@@ -56,10 +62,11 @@ def contract(
         weights = weights.permute([*range(groups), -2, -1]).insert_axes(groups, len(windows))
     extent, columns = writer.output.shape[-2:]
     depth = typical(product(weights.shape[groups:-1]))
-    row_bytes = 4 * typical(data.strides[-2]) * windows[-1].step
+    row_bytes = np.dtype(data.dtype).itemsize * typical(data.strides[-2]) * windows[-1].step
     rows, panels = choose_tile(machine, extent, columns, depth, row_bytes, how, task.shares_weights)
     tiling = Tiling(windows, data.shape[groups:-1], extent, rows, few_rows(rows, panels))
-    data, tiling = fit_tiling(task, data, tiling, 0)
+    if tiling.needs_padded_copy:
+        data, tiling = pad_tiled_axis(task, Fused.copy(data), data.dtype, tiling, 0)
     packed = _pack(task, weights, groups, panels)
 
     # A block of panels stays in the cache while all the rows pass.
@@ -97,16 +104,17 @@ def _tiles(
             fetch = lookahead.start(kernel, [*group, first], [*position, tile], panel - first)
             undo = partial(_undone, kernel, sums, panels, how.total)
             for taps, reads in tiling.taps(kernel, position, tile, undo=undo):
-                for k in _steps(kernel, data.shape[-1], how.unrolled):
+                for k in _steps(kernel, packed.shape[-2], how.unrolled):
                     fetch()
                     row_of_panel = [
-                        kernel.let(
-                            kernel.load(packed, [*group, panel, *taps, k, lane], panels.lanes)
-                        )
+                        kernel.let(cast(word, how.total) if how.stored else word)
                         for lane in range(0, panels.width, panels.lanes)
+                        for word in [
+                            kernel.load(packed, [*group, panel, *taps, k, lane], panels.lanes)
+                        ]
                     ]
                     for row, at in reads.items():
-                        value = kernel.let(kernel.load(data, [*group, *at, k]))
+                        value = kernel.let(_word(kernel, data, [*group, *at], k))
                         for i, factor in enumerate(row_of_panel, row * panels.vectors):
                             sums[i] = how.add(kernel, sums[i], factor, value)
             # Through memory, so that the fused operators are a loop and not a copy a register.
@@ -115,9 +123,28 @@ def _tiles(
                 results.write(i * panels.lanes, sums[i])
             start = kernel.let(tiling.start(tile))
             with kernel.loop(tiling.filled(start)) as row:
-                for lane, column, lanes in _stored_vectors(kernel, panels, panel):
+                for lane, column, lanes in stored_vectors(kernel, panels, panel):
                     value = results.read(row * panels.width + lane, lanes)
                     writer.write(kernel, [*group, *position, start + row, column], lanes, value)
+
+
+def _word(kernel: Kernel, data: View, row: Sequence[Expr], k: Expr) -> Expr:
+    if data.dtype == "uint8":
+        return bits_as("int32", kernel.load(data, [*row, 4 * k], 4))
+    return kernel.load(data, [*row, k])
+
+
+def _unshifted(writer: Writer, weights: np.ndarray, groups: int, shift: int) -> Writer:
+    """A writer that first adds what shifting the data takes from each sum."""
+    lost = shift * weights.sum(axis=tuple(range(groups, weights.ndim - 1)), dtype=np.int32)
+    view = View.constant(lost).insert_axes(groups, writer.output.rank - lost.ndim)
+    fused = writer.fused
+
+    def compute(kernel: Kernel, values: list[Expr]) -> Expr:
+        return fused.compute(kernel, [*values[1:-1], kernel.let(values[-1] + values[0])])
+
+    views = [view.broadcast(writer.output.shape), *fused.views]
+    return Writer(writer.output, replace(fused, views=views, compute=compute))
 
 
 @contextmanager
@@ -181,9 +208,7 @@ def _panels_from(first: Expr, block: int, panels: Panels) -> Expr:
     return tirx.min(as_expr(block), as_expr(panels.count) - first)
 
 
-def _stored_vectors(
-    kernel: Kernel, panels: Panels, panel: Expr
-) -> Iterator[tuple[Expr, Expr, int]]:
+def stored_vectors(kernel: Kernel, panels: Panels, panel: Expr) -> Iterator[tuple[Expr, Expr, int]]:
     """Loop over a row of a tile. Yields the place in the tile, the column, and a lane count."""
     if isinstance(panels.columns, int):
         with kernel.loop(panels.vectors) as vector:
@@ -202,8 +227,7 @@ def _pack(task: KernelTask, weights: View, groups: int, panels: Panels) -> View:
     """The weights as `[g, panel, taps, k, lane]`: now if they are constant, else at run time."""
     array = weights.numpy()
     if array is not None:
-        panelled = np.moveaxis(np.take(array, panels.table(), -1), -2, groups)
-        return View.constant(np.ascontiguousarray(panelled))
+        return View.constant(panels.pack(array, groups))
     shape = (*weights.shape[:groups], panels.count, *weights.shape[groups:-1], panels.width)
     packed = dense_view(shape, weights.dtype)
     return task.ahead("pack", packed, _packing(packed, weights, groups, panels))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from tvm_prep.cpu.kernels import winograd
-from tvm_prep.cpu.kernels.channelwise import channels_last, depthwise
+from tvm_prep.cpu.kernels.channelwise import channels_last
+from tvm_prep.cpu.kernels.composite import composite
 from tvm_prep.cpu.kernels.contraction import contract
 from tvm_prep.cpu.kernels.nest import LoopNest
 from tvm_prep.cpu.kernels.sliding import Window
@@ -16,11 +17,19 @@ from tvm_prep.ops.sizes.size import Size, ceil_div, static
 
 
 def convolve(task: KernelTask, windows: Sequence[Window], groups: int) -> list[LoopNest]:
-    data, weights = task.inputs
-    if groups > 1 and weights.shape[:2] == (groups, 1):
-        return depthwise(task, windows)
     if groups == 1 and (size := winograd.tile_size(task, windows)):
         return winograd.convolve_in_tiles(task, windows, size)
+    return _direct(task, windows, groups)
+
+
+@composite(takes_epilogue=True, packs_weights=True)
+def integer_conv(task: KernelTask, windows: Sequence[Sequence[int]], groups: int) -> list[LoopNest]:
+    """Unsigned bytes and whole weights, exactly, in int32. Each window is a `Window`'s fields."""
+    return _direct(task, [Window(*window) for window in windows], groups)
+
+
+def _direct(task: KernelTask, windows: Sequence[Window], groups: int) -> list[LoopNest]:
+    data, weights = task.inputs
     writer = task.writer(channels_last(data.rank))
     writer = writer.rearranged(lambda view: _by_group(view, groups))
     # [out, in, taps] to [group, taps of the batch axis, taps, in, out]

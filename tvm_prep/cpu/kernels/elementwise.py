@@ -1,6 +1,7 @@
 """Elementwise chains, copies and concatenation."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
@@ -46,11 +47,15 @@ def with_innermost(task: KernelTask, view: View, axis: int) -> View:
 
 
 def concatenate(task: KernelTask, axis: int) -> list[LoopNest]:
-    output, nests = task.output(0, leading_view(task.inputs).order), []
+    order: Sequence[int] = leading_view(task.inputs).order
+    if task.is_handed_over and order[-1] == len(order) - 1:
+        order = range(len(order))
+    writer, nests = task.writer(order), []
     start: Size = 0
-    for part in task.inputs:
-        nests.append(
-            copy_into(output.slice(axis, start, part.shape[axis]), part, task.machine.lanes)
+    for index, part in enumerate(task.inputs):
+        place = writer.rearranged(
+            partial(View.slice, axis=axis, start=start, extent=part.shape[axis])
         )
+        nests.append(fill(place.fed_by(task.source(index)), task.machine.lanes))
         start = start + part.shape[axis]
     return nests

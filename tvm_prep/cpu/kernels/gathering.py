@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
-from tvm_prep.cpu.expressions import Load, call_name, operands, rebuild, walk
+from tvm_prep.cpu.expressions import Load, call_name, cast, operands, rebuild, walk
 from tvm_prep.cpu.formula import Formula
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import leading_view
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.products import for_floats
 from tvm_prep.cpu.kernels.task import KernelTask, Writer
+from tvm_prep.cpu.kernels.tiles import Panels, shared_panels
 from tvm_prep.cpu.kernels.vector_math import vectorises
-from tvm_prep.cpu.layout import View
+from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
 
 
@@ -108,3 +111,28 @@ def _copies_along(formula: Formula, axis: int) -> bool:
             elif not vectorises(item):
                 return False
     return True
+
+
+def packed_rows(task: KernelTask, operator: str) -> list[LoopNest]:
+    """Rows of a table, read from the panels that a product with its transpose stores anyway."""
+    table, indices = task.inputs
+    array = np.asarray(table.numpy()).T
+    how = for_floats(task.machine, View.constant(array))
+    panels = shared_panels(task.machine, array.shape[1], len(array), how)
+    packed = View.constant(panels.pack(array.astype(how.stored or array.dtype, copy=False)))
+    return [_from_panels(task.writer(range(len(task.shape))), packed, indices, panels, operator)]
+
+
+@loop_nest
+def _from_panels(
+    kernel: Kernel, writer: Writer, packed: View, indices: View, panels: Panels, operator: str
+) -> None:
+    count = as_expr(panels.columns)
+    with kernel.grid(indices.shape) as index:
+        row = kernel.let(kernel.load(indices, index).astype("int64"))
+        row = kernel.let(tirx.Select(row < 0, row + count, row))
+        _require_inside(kernel, row, dense_view([panels.columns], "float32"), 0, operator)
+        panel, lane = map(kernel.let, panels.place(row))
+        for (k,), width in kernel.sweep(packed.shape[1:2], panels.lanes):
+            value = kernel.load(packed, [panel, k, lane], width, axis=1)
+            writer.write(kernel, [*index, k], width, cast(value, "float32"))

@@ -1,5 +1,6 @@
 """Matrix multiplication, batched and broadcast."""
 
+from tvm_prep.cpu.kernels.composite import composite
 from tvm_prep.cpu.kernels.contraction import contract
 from tvm_prep.cpu.kernels.nest import LoopNest
 from tvm_prep.cpu.kernels.sliding import Window
@@ -27,3 +28,9 @@ def matmul(task: KernelTask) -> list[LoopNest]:
     weights = right.permute([*groups, -2, -1]).insert_axes(len(groups), len(windows))
     writer = writer.rearranged(lambda view: view.permute(order))
     return [contract(task, writer, left.permute(order), weights, windows)]
+
+
+@composite(takes_epilogue=True, packs_weights=True)
+def integer_matmul(task: KernelTask) -> list[LoopNest]:
+    """Unsigned bytes times whole weights, exactly, in int32."""
+    return matmul(task)

@@ -66,6 +66,16 @@ class KernelCall:
         used = dict.fromkeys(view.storage for view in _views_in(self.nests))
         return [storage for storage in used if storage not in (*self.outputs, *self.workspaces)]
 
+    def after(self, earlier: "KernelCall") -> "KernelCall":
+        """One kernel that first does the work of another with the same outputs."""
+        return dataclasses.replace(
+            self,
+            nests=[*earlier.nests, *self.nests],
+            workspaces=[*earlier.workspaces, *self.workspaces],
+            serves=[*earlier.serves, *self.serves],
+            winograd=earlier.winograd or self.winograd,
+        )
+
     @property
     def macs(self) -> int:
         return sum(nest.macs for nest in self.nests)

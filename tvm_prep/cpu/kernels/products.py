@@ -5,20 +5,32 @@ serves every format.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from tvm import tirx
 
-from tvm_prep.cpu.expressions import cast, lanes_of, select, vector_type, widen
+from tvm_prep.cpu.expressions import cast, lanes_of, select, widen
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import with_innermost
+from tvm_prep.cpu.kernels.instructions import (
+    add_halves,
+    bits_as,
+    pmaddubsw,
+    pmaddwd,
+    sdot,
+    vpdpbusd,
+)
 from tvm_prep.cpu.kernels.nest import loop_nest
 from tvm_prep.cpu.kernels.task import KernelTask
 from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.target import Machine
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
 from tvm_prep.ops.sizes.size import ceil_div
+
+# Fewer stay in the cache, where widening them would only cost time.
+_FEWEST_HALVES = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,8 @@ class Product:
     spare_registers: int = 0
     unrolled: int = 1  # steps in one pass of the loop, where its own instructions would show
     full_vectors: bool = False  # the instruction has no narrower form
+    shift: int = 0  # what is taken from the data to make it fit `element`
+    stored: str | None = None  # a narrower type of the weights, which a load widens
 
     @property
     def group(self) -> int:
@@ -49,39 +63,61 @@ def is_whole(weights: np.ndarray) -> bool:
     return not any(np.any(part != np.rint(part)) for part in (weights.flat[:64], weights))
 
 
+def fit_float16(weights: np.ndarray) -> bool:
+    """Whether float16 holds every one exactly, as with the weights of a float16 model."""
+    with np.errstate(over="ignore"):
+        return all(np.all(part == part.astype(np.float16)) for part in (weights.flat[:64], weights))
+
+
 def for_levels(machine: Machine, weights: np.ndarray) -> Product:
-    """Exact products of unsigned bytes with weights that fit 16 bits."""
-    bits, fit_bytes = 32 * machine.lanes, weights.min() >= -128 and weights.max() <= 127
-    if machine.byte_dot and fit_bytes:
-
-        def dot(_: Kernel, total: Expr, weights: Expr, data: Expr) -> Expr:
-            factors = _as("int8", widen(data, machine.lanes)), _as("int8", weights)
-            return _intrinsic("int32", f"llvm.x86.avx512.vpdpbusd.{bits}", total, *factors)
-
-        return Product(dot, "int32", "uint8", full_vectors=True)
+    """Exact products of unsigned bytes with weights `[..., k, n]` that fit 16 bits."""
+    lanes, fit_bytes = machine.lanes, weights.min() >= -128 and weights.max() <= 127
+    on_bytes = partial(Product, total="int32", element="uint8", full_vectors=True)
+    if fit_bytes and machine.byte_dot:
+        return on_bytes(lambda _, total, w, x: vpdpbusd(total, widen(x, lanes), w))
+    if fit_bytes and machine.signed_dot:
+        return on_bytes(
+            lambda _, total, w, x: sdot(total, widen(x, lanes), w), element="int8", shift=128
+        )
+    if fit_bytes and machine.byte_pairs and _pairs_fit_16_bits(weights):
+        return on_bytes(
+            lambda _, total, w, x: total + add_halves(pmaddubsw(widen(x, lanes), w)),
+            spare_registers=2,
+            unrolled=2,
+        )
     if machine.pair_dot:
-        # Not the instruction for bytes, whose sums of pairs saturate.
-        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+        return on_bytes(
+            lambda _, total, w, x: total + pmaddwd(widen(x, lanes), w),
+            element="int16",
+            spare_registers=1,
+            unrolled=2,
+        )
+    return Product(FLOAT32.add, "int32", "int32", stored="int8" if fit_bytes else "int16")
 
-        def pairs(_: Kernel, total: Expr, weights: Expr, data: Expr) -> Expr:
-            factors = _as("int16", widen(data, machine.lanes)), _as("int16", weights)
-            return total + _intrinsic("int32", f"llvm.x86.{name}", *factors)
 
-        return Product(pairs, "int32", "int16", spare_registers=1, unrolled=2, full_vectors=True)
-    return Product(FLOAT32.add, "int32", "int32")
+def _pairs_fit_16_bits(weights: np.ndarray) -> bool:
+    """Whether no data can make the sum of two neighbouring products saturate."""
+    first, second = weights[..., :-1:2, :].astype(np.int16), weights[..., 1::2, :]
+    return bool(np.abs(first + second).max(initial=0) <= np.iinfo(np.int16).max // 255)
 
 
 def for_floats(machine: Machine, weights: View) -> Product:
     """bfloat16 where it was asked for and the weights are constant, and are not exact levels."""
     array = weights.numpy()
-    if not machine.bfloat16 or array is None or is_whole(array):
+    if array is None:
         return FLOAT32
+    if not machine.bfloat16 or is_whole(array):
+        is_half = machine.reads_float16 and array.size >= _FEWEST_HALVES and fit_float16(array)
+        return replace(FLOAT32, stored="float16") if is_half else FLOAT32
     if machine.bfloat16_dot:
         return Product(_bfloat16_dot, element="uint16", full_vectors=True)
 
     def halves(kernel: Kernel, total: Expr, weights: Expr, data: Expr) -> Expr:
         for half in (lambda word: word << 16, lambda word: word & tirx.const(-65536, "int32")):
-            total = kernel.let(_as("float32", half(weights))) * _as("float32", half(data)) + total
+            total = (
+                kernel.let(bits_as("float32", half(weights))) * bits_as("float32", half(data))
+                + total
+            )
         return total
 
     return Product(halves, element="uint16", spare_registers=4)
@@ -106,18 +142,10 @@ def _bfloat16_dot(kernel: Kernel, total: Expr, weights: Expr, data: Expr) -> Exp
     return tirx.call_pure_extern("float32x16", "tvm_prep_dot", total, weights, widen(data, 16))
 
 
-def _as(dtype: str, words: Expr) -> Expr:
-    bits = words.ty.dtype.bits * lanes_of(words)
-    return tirx.reinterpret(vector_type(dtype, bits // (8 * np.dtype(dtype).itemsize)), words)
-
-
-def _intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
-    lanes = operands[0].ty.dtype.bits * lanes_of(operands[0]) // 32
-    return tirx.call_llvm_pure_intrin(vector_type(dtype, lanes), name, *operands)
-
-
 def packed_weights(product: Product, weights: np.ndarray) -> View:
     """`[..., k, n]` as words along `k`."""
+    if product.stored:
+        return View.constant(weights.astype(product.stored))
     if product.total == "float32":
         bits = np.ascontiguousarray(weights).view(np.uint32)
         weights = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
@@ -129,8 +157,15 @@ def packed_weights(product: Product, weights: np.ndarray) -> View:
 
 
 def packed_data(task: KernelTask, product: Product, data: View, depth: int) -> View:
-    """`[..., depth]` as words along the last axis. The depth is the weights', which is a number."""
-    data = with_innermost(task, data, data.rank - 1)
+    """`[..., depth]` as words along the last axis, or as bytes that make whole words.
+
+    The depth is the weights', which is a number.
+    """
+    is_dense = data.strides[-1] == 1
+    if data.dtype == product.element and is_dense and depth % product.group == 0:
+        return data
+    if not is_dense and depth > product.group:
+        data = with_innermost(task, data, data.rank - 1)
     packed = dense_view([*data.shape[:-1], ceil_div(depth, product.group)], "int32")
     return task.ahead(
         "narrow", packed, _narrowing(packed, data, depth, product, task.machine.lanes)
@@ -144,25 +179,30 @@ def _narrowing(
     group, element, outer = product.group, str(product.element), data.shape[:-1]
     whole, left = divmod(depth, group)
 
-    def narrowed(index: list[Expr], lanes: int) -> Expr:
-        value = kernel.let(kernel.load(data, index, lanes))
+    def narrowed(index: list[Expr], lanes: int, axis: int = -1) -> Expr:
+        value = kernel.let(widen(kernel.load(data, index, lanes, axis), lanes))
         if product.total != "float32":
-            return cast(value, element)
+            return cast(
+                value ^ widen(tirx.const(product.shift, data.dtype), lanes_of(value))
+                if product.shift
+                else value,
+                element,
+            )
         # To the nearest, with ties to even. Adding would turn some NaN into infinity.
-        bits, shift = _as("uint32", value), tirx.const(16, "uint32")
+        bits, shift = bits_as("uint32", value), tirx.const(16, "uint32")
         nearest = bits + tirx.const(0x7FFF, "uint32") + ((bits >> shift) & tirx.const(1, "uint32"))
         return cast(
             select(tirx.isnan(value), tirx.const(0x7FC00000, "uint32"), nearest) >> shift, element
         )
 
     for (*index, word), width in kernel.sweep([*outer, whole], lanes, 4) if whole else ():
-        words = _as("int32", narrowed([*index, word * group], width * group))
+        words = bits_as("int32", narrowed([*index, word * group], width * group))
         kernel.store(packed, [*index, word], words, width)
-    if left:
-        with kernel.grid(outer) as index:
-            parts = (
-                cast(narrowed([*index, as_expr(whole * group + i)], 1), "int32")
-                for i in range(left)
-            )
-            word = sum(part << (32 // group * i) for i, part in enumerate(parts))
-            kernel.store(packed, [*index, whole], word)
+    # A few channels, as a picture has. Vectors then run along its rows.
+    for index, width in kernel.sweep(outer, lanes if not whole else 1, 4 * left) if left else ():
+        word = widen(tirx.const(0, "int32"), width)
+        for i in range(left):
+            part = narrowed([*index, as_expr(whole * group + i)], width, -2)
+            part = cast(cast(part, "uint8") if element == "int8" else part, "int32")
+            word = word | (part << widen(tirx.const(32 // group * i, "int32"), width))
+        kernel.store(packed, [*index, whole], word, width, -2)

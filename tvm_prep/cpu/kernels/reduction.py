@@ -9,9 +9,9 @@ from tvm import tirx
 from tvm_prep.cpu.expressions import lanes_of, select
 from tvm_prep.cpu.kernels.builder import Kernel, Registers
 from tvm_prep.cpu.kernels.composite import composite
-from tvm_prep.cpu.kernels.elementwise import leading_view
+from tvm_prep.cpu.kernels.elementwise import leading_view, with_innermost
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
-from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
+from tvm_prep.cpu.kernels.task import Compute, Fused, KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import maximum, minimum
 from tvm_prep.cpu.layout import merge_axes
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
@@ -42,7 +42,7 @@ MINIMUM = Reducer("minimum", math.inf, minimum)
 
 def reduce(task: KernelTask, reducer: Reducer, axes: Sequence[int]) -> list[LoopNest]:
     """The output keeps the reduced axes, at extent 1."""
-    source = task.prologue or Fused.copy(task.inputs[0])
+    source = task.source(0)
     leader = leading_view(source.views)
     order = leader.order
     writer = task.writer(order)
@@ -68,6 +68,34 @@ def extreme(task: KernelTask, axes: Sequence[int], largest: bool, dtype: str) ->
     return reduce(
         task, replace(MAXIMUM if largest else MINIMUM, dtype=dtype, keeps_first_nan=True), axes
     )
+
+
+def spread_sum(task: KernelTask, finish: Compute) -> list[LoopNest]:
+    """`finish` of each row's sum, at every place of the row. With its epilogue, that is RMSNorm."""
+    source, last = task.source(0), len(task.shape) - 1
+    views = [
+        with_innermost(task, view, last) if view.strides[last] != 0 else view
+        for view in source.views
+    ]
+    order = [*(axis for axis in leading_view(views).order if axis != last), last]
+    writer = task.writer(order).rearranged(lambda view: view.permute(order))
+    source = replace(source, views=[view.permute(order) for view in views])
+    return [_spread_rows(writer, source, finish, task.machine.lanes)]
+
+
+@loop_nest
+def _spread_rows(
+    kernel: Kernel, writer: Writer, source: Fused, finish: Compute, lanes: int
+) -> None:
+    *outer, extent = writer.output.shape
+    work = ceil_div(extent, lanes) * (2 + source.cost + writer.fused.cost)
+    with kernel.grid(outer, work) as row:
+        total = reduce_row(
+            kernel, SUM, extent, lanes, lambda at, n: source.value(kernel, [*row, at], n)
+        )
+        value = kernel.let(finish(kernel, [total]))
+        for (position,), width in kernel.sweep([extent], lanes):
+            writer.write(kernel, [*row, position], width, value)
 
 
 def reduce_row(

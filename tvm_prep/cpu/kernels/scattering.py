@@ -50,21 +50,29 @@ def _elements(
 
 
 def scatter_rows(task: KernelTask, mode: str) -> list[LoopNest]:
-    (data, indices, updates), output = task.inputs, task.output()
-    return [copy_into(output, data, task.machine.lanes), _rows(output, indices, updates, mode)]
+    (data, indices, updates), lanes = task.inputs, task.machine.lanes
+    output = task.outputs[0] = data if task.may_overwrite else task.output()
+    scatter = _rows(output, indices, updates, mode, lanes if mode == "update" else 1)
+    return [scatter] if task.may_overwrite else [copy_into(output, data, lanes), scatter]
 
 
 @loop_nest
-def _rows(kernel: Kernel, output: View, indices: View, updates: View, mode: str) -> None:
+def _rows(
+    kernel: Kernel, output: View, indices: View, updates: View, mode: str, lanes: int
+) -> None:
     *rows, depth = indices.shape
     with kernel.grid(rows) as row:
         place = [
             _position(kernel, kernel.load(indices, [*row, axis]), output.shape[axis], wraps=False)
             for axis in range(static(depth))
         ]
-        with kernel.grid(output.shape[len(place) :]) as rest:
-            old, new = kernel.load(output, place + rest), kernel.load(updates, row + rest)
-            kernel.store(output, place + rest, COMBINATIONS[mode](old, new))
+        shape = output.shape[len(place) :]
+        for rest, width in kernel.sweep(shape, lanes) if shape else [([], 1)]:
+            old, new = (
+                kernel.load(output, place + rest, width),
+                kernel.load(updates, row + rest, width),
+            )
+            kernel.store(output, place + rest, COMBINATIONS[mode](old, new), width)
 
 
 def _position(kernel: Kernel, index: Expr, extent: Size, wraps: bool = True) -> Expr:

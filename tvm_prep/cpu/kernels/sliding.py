@@ -12,7 +12,7 @@ from itertools import groupby
 from tvm import tirx
 
 from tvm_prep.cpu.kernels.builder import Kernel, overlapped
-from tvm_prep.cpu.kernels.elementwise import fill
+from tvm_prep.cpu.kernels.elementwise import copy_into, fill
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
@@ -65,6 +65,10 @@ class Tiling:
         """Whether the tiles at the ends are known only at run time."""
         is_padded = self.windows[-1].is_padded
         return not is_static([self.extent, self.inputs[-1] if is_padded else 0])
+
+    @property
+    def needs_padded_copy(self) -> bool:
+        return len(self.borders()) > _MOST_BORDER_TILES
 
     def start(self, tile: Expr) -> Expr:
         if isinstance(self.extent, int):
@@ -209,29 +213,45 @@ class Tiling:
             )
 
 
-def fit_tiling(task: KernelTask, data: View, tiling: Tiling, padding: float) -> tuple[View, Tiling]:
-    """Pad the tiled axis of `data`, its last but one, if too many tiles touch the padding."""
-    window, limit = tiling.windows[-1], tiling.inputs[-1]
-    if len(tiling.borders()) <= _MOST_BORDER_TILES:
-        return data, tiling
+def pad_tiled_axis(
+    task: KernelTask, source: Fused, dtype: str, tiling: Tiling, padding: float
+) -> tuple[View, Tiling]:
+    """A copy that stores the padding of the tiled axis, which is the last but one."""
+    window, limit, data = tiling.windows[-1], tiling.inputs[-1], source.views[0]
     axis, before = data.rank - 2, max(window.before, 0)
     shape = (*data.shape[:axis], limit + (before + window.after), data.shape[-1])
-    padded = dense_view(shape, data.dtype)
-    constant = Fused([], lambda *_: tirx.const(padding, data.dtype), [f"fill {padding}"])
+    larger = dense_view(shape, dtype)
+    constant = Fused([], lambda *_: tirx.const(padding, dtype), [f"fill {padding}"])
     parts = (
         (0, before, constant),
-        (before, limit, Fused.copy(data)),
+        (before, limit, source),
         (limit + before, window.after, constant),
     )
     nests = [
-        fill(Writer(padded.slice(axis, start, extent), source), task.machine.lanes)
-        for start, extent, source in parts
+        fill(Writer(larger.slice(axis, start, extent), part), task.machine.lanes)
+        for start, extent, part in parts
         if extent != 0
     ]
-    task.ahead("pad", padded, *nests)
+    task.ahead("pad", larger, *nests)
     unpadded = replace(window, before=window.before - before, after=0)
     windows, inputs = [*tiling.windows[:-1], unpadded], [*tiling.inputs[:-1], shape[axis]]
-    return padded, replace(tiling, windows=windows, inputs=inputs)
+    return larger, replace(tiling, windows=windows, inputs=inputs)
+
+
+def padded(task: KernelTask, data: View, windows: Sequence[Window]) -> tuple[View, list[Window]]:
+    """The data with its padding stored as zeros, for a product in which no tap may be skipped."""
+    if not any(window.is_padded for window in windows):
+        return data, list(windows)
+    first, lanes = data.rank - len(windows) - 1, task.machine.lanes
+    shape = list(data.shape)
+    for axis, window in enumerate(windows, first):
+        shape[axis] = shape[axis] + (window.before + window.after)
+    inside = larger = dense_view(shape, data.dtype)
+    for axis, window in enumerate(windows, first):
+        inside = inside.slice(axis, window.before, data.shape[axis])
+    zeros = Fused([], lambda *_: tirx.const(0, data.dtype), ["fill 0"])
+    task.ahead("pad", larger, fill(Writer(larger, zeros), lanes), copy_into(inside, data, lanes))
+    return larger, [replace(window, before=0, after=0) for window in windows]
 
 
 def _inside(position: int, step: int, limit: int, count: int) -> range:

@@ -52,6 +52,17 @@ class Writer:
         """The same writer, indexed in another way."""
         return self.with_views([arrange(view) for view in self.views])
 
+    def fed_by(self, source: Fused) -> "Writer":
+        """A writer that needs no result of a kernel, since it computes `source` in its place."""
+        fused, count = self.fused, len(source.views)
+
+        def compute(kernel: Kernel, values: list[Expr]) -> Expr:
+            own = kernel.let(source.compute(kernel, values[:count]))
+            return fused.compute(kernel, [*values[count:], own])
+
+        views, names = [*source.views, *fused.views], [*source.operators, *fused.operators]
+        return Writer(self.output, Fused(views, compute, names, source.cost + fused.cost))
+
     def merged(self, start: int, stop: int) -> "Writer":
         return self.with_views(merge_axes(self.views, start, stop))
 
@@ -73,11 +84,15 @@ class KernelTask:
     results: Sequence[tuple[Shape, str]]
     """The shape and the dtype of each output."""
     inputs: list[View] = field(default_factory=list)
-    prologue: Fused | None = None
-    """It replaces the inputs where operators were fused ahead of the kernel."""
+    prologues: dict[int, Fused] = field(default_factory=dict)
+    """For an input that operators ahead of it compute. `inputs` then has only a view like it."""
     epilogue: Fused = NO_EPILOGUE
     shares_weights: bool = False
     """With other layers, so that each packed form is one more copy."""
+    is_handed_over: bool = False
+    """Whether its result is copied unless it is row-major."""
+    may_overwrite: bool = False
+    """Whether its first input is row-major, and may become its output."""
     winograd: bool = False
 
     outputs: dict[int, View] = field(default_factory=dict)
@@ -87,6 +102,10 @@ class KernelTask:
     @property
     def shape(self) -> Shape:
         return self.results[0][0]
+
+    def source(self, index: int) -> Fused:
+        """An input, for a kernel that takes prologues."""
+        return self.prologues.get(index) or Fused.copy(self.inputs[index])
 
     def output(self, index: int = 0, order: Sequence[int] | None = None) -> View:
         """Lay out an output with its axes in memory in `order`, by default row-major."""

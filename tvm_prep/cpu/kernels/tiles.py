@@ -10,6 +10,7 @@ from tvm_prep.cpu.kernels.products import FLOAT32, Product
 from tvm_prep.cpu.target import Machine
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
 from tvm_prep.ops.sizes.size import Size, ceil_div, limits, static, typical
+from tvm_prep.runtime.alignment import aligned_empty
 
 # What current x86 and Arm server cores have in common.
 _FMAS_PER_CYCLE = _LOADS_PER_CYCLE = 2
@@ -22,6 +23,8 @@ _CYCLES_PER_STEP, _CYCLES_PER_OPERAND, _CYCLES_PER_RESULT, _CYCLES_PER_TILE = 0.
 # With a run-time row count each row takes an address register.
 _MOST_SYMBOLIC_ROWS = 7
 _MANY_ROWS = 32
+# How far ahead to ask for weights that are used once: about what arrives during one miss.
+STREAM_AHEAD_BYTES = 2048
 # Stands for any large number of rows: 7!, which nearly every tile divides.
 _ANY_ROWS = 5040
 
@@ -54,6 +57,13 @@ class Panels:
             return start
         return tirx.min(start, as_expr(self.columns) - self.lanes)
 
+    def place(self, column: Expr) -> tuple[Expr, Expr]:
+        """The panel and the lane that hold a column."""
+        whole, left = divmod(static(self.columns), self.lanes)
+        if whole and left:
+            column = tirx.Select(column < whole * self.lanes, column, column + (self.lanes - left))
+        return column // self.width, column % self.width
+
     def table(self) -> np.ndarray:
         """The column in each lane of each panel."""
         columns = static(self.columns)
@@ -62,6 +72,18 @@ class Panels:
         return np.minimum(starts[:, None] + np.arange(self.lanes), columns - 1).reshape(
             -1, self.width
         )
+
+    def pack(self, weights: np.ndarray, groups: int = 0) -> np.ndarray:
+        """`[groups, rest, columns]` as `[groups, panel, rest, lane]`, where TVM needs no copy."""
+        table, lead = self.table(), (slice(None),) * groups
+        shape = [*weights.shape[:groups], len(table), *weights.shape[groups:-1], self.width]
+        packed = aligned_empty(shape, weights.dtype)
+        for panel, columns in enumerate(table):
+            is_run = columns[-1] - columns[0] == self.width - 1
+            packed[*lead, panel] = weights[
+                ..., slice(columns[0], columns[-1] + 1) if is_run else columns
+            ]
+        return packed
 
 
 def choose_tile(
@@ -109,11 +131,17 @@ def choose_tile(
         for rows in range(1, most_rows + 1)
         if rows * vectors + vectors + 1 + how.spare_registers <= machine.registers
     ]
-    _, vectors = min(tiles, key=lambda tile: cycles(tile, usual))
+    alike = [tile for tile in tiles if not shared or tile[0] <= _MOST_SYMBOLIC_ROWS]
+    _, vectors = min(alike, key=lambda tile: cycles(tile, usual))
     rows, _ = min(
         (tile for tile in tiles if tile[1] == vectors and tile[0] <= max(height, 1)), key=cycles
     )
     return rows, Panels(columns, lanes, vectors)
+
+
+def shared_panels(machine: Machine, columns: int, depth: int, how: Product) -> Panels:
+    """The panels that a matrix gets if several layers read it."""
+    return choose_tile(machine, _ANY_ROWS, columns, depth, 4 * depth, how, shared=True)[1]
 
 
 def few_rows(rows: int, panels: Panels) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tvm_prep.cpu.formula import Access
 from tvm_prep.cpu.kernels.task import Compute, Planner
 from tvm_prep.cpu.layout import View
 from tvm_prep.ops.sizes.size import Shape
@@ -35,6 +36,8 @@ class Alias:
     inputs: list[Tensor]
     output: Tensor
     arrange: Callable[[View], View | None]
+    name: str = ""  # of the Relax operator that it comes from
+    access: Access | None = None  # the same as `arrange`, where that is an affine map
 
 
 @dataclass(eq=False)
@@ -60,6 +63,10 @@ class Anchor:
     takes_prologue: bool = False
     more_outputs: list[Tensor] = field(default_factory=list)
 
+    def option(self, name: str) -> Any:
+        """A keyword that its planner is given."""
+        return getattr(self.plan, "keywords", {}).get(name)
+
 
 @dataclass(eq=False)
 class Opaque:
@@ -82,23 +89,40 @@ class Graph:
         self.external: dict[Tensor, Any] = {}  # tensors that a Relax variable holds
         self.results: dict[Any, Tensor] = {}  # variables that later code reads
         self.names: dict[Tensor, list[str]] = defaultdict(list)  # of the variables that hold each
-        self.before_cast: dict[Tensor, Tensor] = {}  # for each int32 that is a widened byte
 
     def add(self, node: Alias | Elementwise | Anchor) -> Tensor:
         self.nodes.append(node)
         return node.output
 
-    def alias(self, source: Tensor, shape: Shape, arrange: Callable[[View], View | None]) -> Tensor:
+    def alias(
+        self,
+        source: Tensor,
+        shape: Shape,
+        arrange: Callable[[View], View | None],
+        name: str = "",
+        access: Access | None = None,
+    ) -> Tensor:
         if source.array is not None:
             view = arrange(View.constant(source.array))
             if view is not None and (array := view.numpy()) is not None:
                 return source.derived(array)
-        return self.add(Alias([source], Tensor(shape, source.dtype), arrange))
+        return self.add(Alias([source], Tensor(shape, source.dtype), arrange, name, access))
 
     def reshape(self, source: Tensor, shape: Shape) -> Tensor:
         if source.shape == shape:
             return source
-        return self.alias(source, shape, lambda view: view.reshape(shape))
+        return self.alias(source, shape, lambda view: view.reshape(shape), "reshape")
+
+    def affine(self, source: Tensor, shape: Shape, access: Access, name: str = "") -> Tensor:
+        in_place = source.shape == shape and all(
+            start == 0 and all(step == (i == j) or shape[j] == 1 for j, step in enumerate(row))
+            for i, (row, start) in enumerate(zip(access.steps, access.starts, strict=True))
+        )
+        if in_place:
+            return source
+        return self.alias(
+            source, shape, lambda v: v.affine(shape, access.steps, access.starts), name, access
+        )
 
     def elementwise(self, compute: Compute, *inputs: Tensor, dtype: str | None = None) -> Tensor:
         """`compute` of the inputs, which are broadcast to the shape of the first."""

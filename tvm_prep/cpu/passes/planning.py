@@ -1,24 +1,21 @@
 """Decide the layouts, copies, tiles and buffers for the fused graph of one dataflow block."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax
 
-from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import copy_into, fill, leading_view
 from tvm_prep.cpu.kernels.nest import KernelCall, LoopNest
 from tvm_prep.cpu.kernels.task import Fused, KernelTask
-from tvm_prep.cpu.kernels.vector_math import rounded
 from tvm_prep.cpu.layout import Storage, View, dense_view
+from tvm_prep.cpu.passes.chains import chained, leading_to
 from tvm_prep.cpu.passes.fusion import FusedGroup
 from tvm_prep.cpu.passes.graph import Alias, Elementwise, Graph, Node, Opaque, Tensor
 from tvm_prep.cpu.passes.plan import Handover, Plan, RelaxStep, Step
 from tvm_prep.cpu.target import Machine
-from tvm_prep.cpu.tir_sizes import Expr
 
 
 def make_plan(graph: Graph, fused: Sequence[FusedGroup | Alias | Opaque], machine: Machine) -> Plan:
@@ -42,6 +39,8 @@ class _Planning:
         self._views: dict[Tensor, View] = {}
         self._handed_over: dict[Any, Storage] = {}
         self._readers = Counter(key for node in graph.nodes for key in _weights(node))
+        self._uses = Counter(tensor for node in graph.nodes for tensor in node.inputs)
+        self._writers: dict[Tensor, KernelCall] = {}
         self._row_major = set(graph.results.values())
         self._row_major.update(
             tensor for node in graph.nodes if isinstance(node, Opaque) for tensor in node.inputs
@@ -61,15 +60,26 @@ class _Planning:
             [(tensor.shape, tensor.dtype) for tensor in group.outputs],
             epilogue=self._chain(group.epilogue, anchor.output if anchor else None),
         )
-        if anchor and group.prologue:
-            task.prologue = self._chain(group.prologue, None)
-        elif anchor:
-            task.inputs = [self._view(tensor) for tensor in anchor.inputs]
-            task.shares_weights = any(self._readers[key] > 1 for key in _weights(anchor))
+        task.is_handed_over = group.output in self._row_major
+        for index, tensor in enumerate(anchor.inputs if anchor else ()):
+            if nodes := leading_to(tensor, group.prologue):
+                task.prologues[index] = self._chain(nodes, None)
+            task.inputs.append(
+                leading_view(task.prologues[index].views) if nodes else self._view(tensor)
+            )
+        earlier = self._sole_writer(anchor.inputs[0]) if anchor and anchor.inputs else None
+        task.may_overwrite = earlier is not None
+        task.shares_weights = any(self._readers[key] > 1 for key in _weights(anchor))
         nests = anchor.plan(task) if anchor else self._chain_alone(task, group)
         computed = [*(node.output for node in group.nodes), *group.outputs[1:]]
         serves = [name for tensor in computed for name in self._graph.names[tensor]]
-        self.steps += [replace(call, serves=serves) for call in task.calls(nests)]
+        *helpers, own = (replace(call, serves=serves) for call in task.calls(nests))
+        if earlier and earlier.outputs == own.outputs:  # To Relax, a buffer has one writer.
+            self.steps = [step for step in self.steps if step is not earlier]
+            own = own.after(earlier)
+        self.steps += [*helpers, own]
+        if len(own.outputs) == 1:
+            self._writers[group.output] = own
         self._views |= {tensor: task.outputs[index] for index, tensor in enumerate(group.outputs)}
 
     def hand_over(self, variable: Any, tensor: Tensor) -> Storage:
@@ -110,41 +120,22 @@ class _Planning:
         return self._views[tensor]
 
     def _chain(self, nodes: Sequence[Elementwise], own: Tensor | None) -> Fused:
-        """The nodes as one function of the tensors that they read, and of `own`."""
-        inner = {own, *(node.output for node in nodes)}
-        read = dict.fromkeys(itertools.chain.from_iterable(node.inputs for node in nodes))
-        known: dict[Tensor | None, Expr] = {}
-        for tensor in read:
-            if tensor not in inner and (value := self._immediate(tensor)) is not None:
-                known[tensor] = value
-        loaded = [tensor for tensor in read if tensor not in inner and tensor not in known]
-        if not loaded and own is None and known:  # A kernel takes its index space from a view.
-            loaded, known = [tensor for tensor in read if tensor in known], {}
+        loaded, compute = chained(nodes, own, self._view)
+        names = [node.name for node in nodes]
+        return Fused(list(map(self._view, loaded)), compute, names, 2 * len(nodes))
 
-        def compute(kernel: Kernel, given: list[Expr]) -> Expr:
-            values = known | dict(zip([*loaded, own], given, strict=False))
-            for node in nodes:
-                operands = [rounded(values[t]) if t in inner else values[t] for t in node.inputs]
-                values[node.output] = kernel.let(node.compute(kernel, operands))
-            return values[nodes[-1].output if nodes else own]
-
-        return Fused(
-            [self._view(tensor) for tensor in loaded],
-            compute,
-            [node.name for node in nodes],
-            2 * len(nodes),
-        )
-
-    def _immediate(self, tensor: Tensor) -> Expr | None:
-        """A float constant with one value, which then needs no load."""
-        view = self._view(tensor)
-        array = view.storage.array
-        if array is None or array.size != 1 or array.dtype.kind != "f":
+    def _sole_writer(self, tensor: Tensor) -> KernelCall | None:
+        """The kernel that makes a row-major tensor, if nothing but the next reader needs it."""
+        call = self._writers.get(tensor)
+        if call is None or self._uses[tensor] > 1 or tensor in self._row_major:
             return None
-        # TVM would fold `x * 0` to 0 even where x is NaN, and refuses `x / 0`.
-        return tirx.const(array.item(), tensor.dtype) if array.item() else None
+        return call if self._views[tensor] == View.whole(self._views[tensor].storage) else None
 
 
-def _weights(node: Node) -> set[Tensor]:
+def _weights(node: Node | None) -> set[Tensor]:
     """The constant matrices and filters of the module that a node reads, in whatever form."""
-    return {t.origin or t for t in node.inputs if t.array is not None and t.array.ndim > 1}
+    return {
+        t.origin or t
+        for t in (node.inputs if node else ())
+        if t.array is not None and t.array.ndim > 1
+    }

@@ -19,6 +19,8 @@ from tvm_prep.cpu.passes.graph import Anchor, Graph, Tensor
 from tvm_prep.cpu.tir_sizes import as_expr
 from tvm_prep.ops.sizes.size import Size, product, static
 
+_WIDE_PART, _MOST_FUSED_PARTS = 8, 4
+
 
 @dataclass(frozen=True)
 class RelaxCall:
@@ -100,8 +102,12 @@ def _concat(graph: Graph, call: RelaxCall) -> Reading:
     if call.attrs.axis is None:
         return Declined("it has no axis")
     (output,) = call.outputs
-    plan = partial(concatenate, axis=int(call.attrs.axis) % len(output.shape))
-    return graph.add(Anchor(call.inputs, output, "concat", plan, takes_epilogue=False))
+    axis = int(call.attrs.axis) % len(output.shape)
+    # Each part has a copy of the fused operators, which on a narrow part would have no vectors.
+    is_wide = all(not isinstance(n := t.shape[axis], int) or n >= _WIDE_PART for t in call.inputs)
+    fuses = is_wide and len(call.inputs) <= _MOST_FUSED_PARTS
+    plan = partial(concatenate, axis=axis)
+    return graph.add(Anchor(call.inputs, output, "concat", plan, fuses, takes_prologue=fuses))
 
 
 @reads("scatter_elements", "scatter_nd")
@@ -124,20 +130,8 @@ def _gelu(graph: Graph, call: RelaxCall) -> Tensor:
 
 
 @reads("matmul")
-def _matmul(graph: Graph, call: RelaxCall) -> Reading:
-    levels, weights = (graph.before_cast.get(tensor, tensor) for tensor in call.inputs)
-    fits = (
-        weights.array is not None
-        and weights.array.dtype.kind in "iu"
-        and np.abs(weights.array).max() < 2**15
-    )
-    if levels.dtype == "uint8" and fits and call.outputs[0].dtype == "int32":
-        return graph.add(Anchor([levels, weights], call.outputs[0], "matmul_int8", matmul))
-    return _float_matmul(graph, call)
-
-
 @in_float32
-def _float_matmul(graph: Graph, call: RelaxCall) -> Tensor:
+def _matmul(graph: Graph, call: RelaxCall) -> Tensor:
     return graph.add(Anchor(_without_subnormals(call.inputs), call.outputs[0], "matmul", matmul))
 
 
@@ -146,7 +140,8 @@ def _without_subnormals(factors: list[Tensor]) -> list[Tensor]:
     flushed = []
     for factor in factors:
         if factor.array is not None:
-            tiny = np.abs(factor.array) < np.finfo(np.float32).tiny
+            least = np.finfo(np.float32).tiny
+            tiny = (factor.array < least) & (factor.array > -least) & (factor.array != 0)
             if tiny.any():
                 factor = factor.derived(np.where(tiny, np.float32(0), factor.array))
         flushed.append(factor)
@@ -179,14 +174,26 @@ def _convolution(graph: Graph, call: RelaxCall) -> Reading:
     if not all(isinstance(extent, int) for extent in (*weights.shape, data.shape[1])):
         return Declined("its filters or channels have a run-time size")
     generator = convolution.convolve_transposed if transposed else convolution.convolve
-    plan = partial(generator, windows=_windows(attrs, weights.shape[2:]), groups=int(attrs.groups))
+    windows, groups = _windows(attrs, weights.shape[2:]), int(attrs.groups)
+    plan = partial(generator, windows=windows, groups=groups)
     name = "conv_transpose" if transposed else "conv"
+    if not transposed and groups > 1 and weights.shape[:2] == (groups, 1):
+        name, plan = "depthwise", partial(channelwise.depthwise, windows=windows)
     return graph.add(Anchor(_without_subnormals(call.inputs), call.outputs[0], name, plan))
 
 
 @reads(*(f"nn.{kind}_pool{rank}d" for rank in (1, 2, 3) for kind in ("max", "avg")))
-@in_float32
 def _pool(graph: Graph, call: RelaxCall) -> Reading:
+    (data,), (output,) = call.inputs, call.outputs
+    if "max" not in call.name or data.dtype not in ("int8", "uint8"):
+        return _float_pool(graph, call)
+    inputs, outputs = [_cast(graph, data, "float32")], [Tensor(output.shape, "float32")]
+    result = _float_pool(graph, replace(call, inputs=inputs, outputs=outputs))
+    return _cast(graph, result, data.dtype) if isinstance(result, Tensor) else result
+
+
+@in_float32
+def _float_pool(graph: Graph, call: RelaxCall) -> Reading:
     attrs, (data,), (output,) = call.attrs, call.inputs, call.outputs
     if not _is_channels_first(attrs.layout, attrs.out_layout) or not isinstance(data.shape[1], int):
         return Declined("it is not channels-first with a fixed number of channels")

@@ -1,5 +1,6 @@
 """Read a Relax dataflow block into a graph. What no kernel covers stays an opaque binding."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from tvm_prep.cpu.passes.composites import anchor_of, tag_of
 from tvm_prep.cpu.passes.graph import Anchor, Elementwise, Graph, Opaque, Tensor
 from tvm_prep.cpu.passes.readers import READERS, Declined, Reading, RelaxCall
 from tvm_prep.cpu.tir_sizes import Expr, bounds_in, size_of
-from tvm_prep.ops.sizes.size import Shape
 from tvm_prep.report.trace import log
 from tvm_prep.runtime.tvm_tensors import array_view
 
@@ -114,6 +114,8 @@ class Reader:
         if any(isinstance(argument.ty, relax.TupleType) for argument in arguments):
             return Declined("an operand is a tuple that was made elsewhere")
         if tag is not None:
+            if tag[0].packs_weights and any(tensor.array is None for tensor in inputs[1:]):
+                return Declined("its weights are not constant")
             self.graph.add(anchor_of(*tag, inputs, outputs))
             return outputs if isinstance(result, relax.TupleType) else outputs[0]
         if name in READERS:
@@ -124,7 +126,7 @@ class Reader:
         formula = read_formula(self._mod[arguments[0]], [*shapes, outputs[0].shape])
         if formula is None:
             return Declined("its loops do not compute each element by one formula")
-        return self._formula(formula, inputs, outputs[0], arguments[0].name_hint)
+        return self._formula(formula, inputs, outputs[0], _operator(call))
 
     def _formula(self, formula: Formula, inputs: list[Tensor], output: Tensor, name: str) -> Tensor:
         folded = _folded(formula, inputs, output)
@@ -134,9 +136,8 @@ class Reader:
         loads = [item for item in items if isinstance(item, Load)]
         accesses = [formula.access(load) for load in loads]
         if formula.uses_axes(formula.value, into_loads=False) or None in accesses:
-            name = name.rstrip("0123456789")
             return self.graph.add(
-                Anchor(inputs, output, name, lambda task: gather(task, formula, name))
+                Anchor(inputs, output, name, partial(gather, formula=formula, operator=name))
             )
         operands: dict[tuple[int, Access], Tensor] = {}
         slots: dict[int, int] = {}
@@ -144,7 +145,7 @@ class Reader:
             assert access is not None
             key = formula.buffer_of(load), access
             if key not in operands:
-                operands[key] = self._accessed(inputs[key[0]], access, output.shape)
+                operands[key] = self.graph.affine(inputs[key[0]], output.shape, access, name)
             slots[tvm_ffi.structural_hash(load)] = list(operands).index(key)
         if isinstance(formula.value, Load):
             return next(iter(operands.values()))
@@ -159,21 +160,7 @@ class Reader:
             )
 
         vector = all(map(vectorises, items))
-        widens = isinstance(formula.value, tirx.Cast) and isinstance(formula.value.value, Load)
-        if widens and output.dtype == "int32" and inputs[0].dtype in ("int8", "uint8"):
-            (self.graph.before_cast[output],) = operands.values()
         return self.graph.add(Elementwise(list(operands.values()), output, compute, vector))
-
-    def _accessed(self, source: Tensor, access: Access, shape: Shape) -> Tensor:
-        in_place = source.shape == shape and all(
-            start == 0 and all(step == (i == j) or shape[j] == 1 for j, step in enumerate(row))
-            for i, (row, start) in enumerate(zip(access.steps, access.starts, strict=True))
-        )
-        if in_place:
-            return source
-        return self.graph.alias(
-            source, shape, lambda v: v.affine(shape, access.steps, access.starts)
-        )
 
 
 def _folded(formula: Formula, inputs: list[Tensor], output: Tensor) -> Tensor | None:

@@ -2,17 +2,92 @@
 
 from dataclasses import replace
 
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.nodes import attribute, constant, operand, required
+from tvm_prep.ops.families.common import input_shape
 from tvm_prep.ops.families.products import attention_cost, matmul_shape, product_cost
 from tvm_prep.ops.families.recurrent import recurrence_cost
-from tvm_prep.ops.families.windows import convolution_cost
+from tvm_prep.ops.families.windows import convolution_cost, window_shapes
 from tvm_prep.ops.record import (
     MICROSOFT,
+    Indexing,
     Need,
     Operator,
+    OutputShapes,
     Trait,
+    always,
     define,
     light,
 )
+from tvm_prep.ops.sizes.facts import Sizes
+
+BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
+NARROW_LEVELS = (*BYTES, ir.DataType.INT4, ir.DataType.UINT4)
+# Those that ONNX Runtime takes, which runs the prepared graph.
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+
+
+def integer_product_fault(node: ir.Node) -> str | None:
+    """The kernel takes unsigned bytes with no zero point, and constant weights."""
+    x, weights, zero = required(node, 0), constant(node.inputs[1]), operand(node, 3)
+    if weights is None or not weights.size or (zero and constant(zero) is None):
+        return "weights that are not constant"
+    if x.dtype != ir.DataType.UINT8 or operand(node, 2):
+        return "data that is signed, or has a zero point"
+    if node.op_type == "MatMulInteger":
+        return None if weights.ndim == 2 else "weights that are no matrix"
+    is_depthwise = attribute(node, "group", 1) > 1 and weights.shape[1] == 1
+    if is_depthwise or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        return "one channel in each group, or automatic padding"
+    return "a zero point for each filter" if zero and np.size(constant(zero)) > 1 else None
+
+
+def block_operands(node: ir.Node) -> list[ir.Value | None]:
+    """The levels, scales and zero points of a MatMulNBits or a GatherBlockQuantized."""
+    return [operand(node, index) for index in (int(node.op_type == "MatMulNBits"), 2, 3)]
+
+
+def unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
+    """The fields of each byte along the last axis, lowest first."""
+    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
+    return fields.reshape(*packed.shape[:-1], -1)
+
+
+def block_size(node: ir.Node) -> int:
+    return attribute(node, "block_size", 128)
+
+
+def blocks_fault(node: ir.Node) -> str | None:
+    """The kernels take constant rows of fields in bytes, with a float32 scale for each block."""
+    levels, scales, zeros = block_operands(node)
+    table, bits = constant(levels), attribute(node, "bits", 4)
+    if table is None or not table.size or any(v and constant(v) is None for v in (scales, zeros)):
+        return "weights that are not constant"
+    if table.dtype != np.uint8 or (scales and scales.dtype) != ir.DataType.FLOAT:
+        return "weights that are not in bytes, or scales that are not float32"
+    if bits not in (2, 4, 8) or block_size(node) not in BLOCK_SIZES:
+        return "another size of levels or of blocks"
+    if node.op_type == "MatMulNBits":
+        has_more = any(node.inputs[4:]) or attribute(node, "weight_prepacked", 0)
+        return "a bias, or rearranged weights" if has_more else None
+    axes = [attribute(node, "gather_axis", 0), attribute(node, "quantize_axis", 1)]
+    is_plain = table.ndim == 2 and [axis % 2 for axis in axes] == [0, 1]
+    return None if is_plain and table.shape[1] * 8 // bits % block_size(node) == 0 else "its axes"
+
+
+def _blocks_shape(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    if blocks_fault(node):
+        return None
+    node.outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
+    if node.op_type == "GatherBlockQuantized":
+        width = input_shape(sizes, node)[1] * (8 // attribute(node, "bits", 4))
+        return [[*input_shape(sizes, node, 1), width]]
+    *rows, depth = input_shape(sizes, node)
+    sizes.stretch(node, 0, [*rows, sizes.equal(node, [depth, attribute(node, "K")])])
+    return [[*rows, attribute(node, "N")]]
+
 
 _QUANTISED = Operator(cost=light, traits=Trait.QUANTISED)
 _REWRITTEN = replace(
@@ -21,9 +96,10 @@ _REWRITTEN = replace(
 
 define("QuantizeLinear", replace(_REWRITTEN, rounding_scale=1))
 define("DequantizeLinear DynamicQuantizeLinear", _REWRITTEN)
-define("MatMulInteger", replace(_REWRITTEN, cost=product_cost, shape=matmul_shape))
+_INTEGER = replace(_QUANTISED, converted=always, refuses=[integer_product_fault])
+define("MatMulInteger", replace(_INTEGER, cost=product_cost, shape=matmul_shape))
 define("QLinearMatMul", replace(_QUANTISED, cost=product_cost))
-define("ConvInteger", replace(_QUANTISED, cost=convolution_cost()))
+define("ConvInteger", replace(_INTEGER, cost=convolution_cost(), shape=window_shapes))
 define("QLinearConv", replace(_QUANTISED, cost=convolution_cost(weights=3)))
 define("DequantizePacked Pack", _QUANTISED)
 define("Unpack", replace(_QUANTISED, steering={1: ("count", Need.CONSTANT)}))
@@ -33,17 +109,20 @@ define("QLinearAdd QLinearMul", replace(_QUANTISED, rounding_scale=6), MICROSOFT
 define("QLinearAveragePool QLinearSigmoid", replace(_QUANTISED, rounding_scale=3), MICROSOFT)
 define(
     """
-    DequantizeLinear GatherBlockQuantized QEmbedLayerNormalization QLinearConcat
+    DequantizeLinear QEmbedLayerNormalization QLinearConcat
     QLinearGlobalAveragePool QLinearLeakyRelu QLinearSoftmax QLinearWhere
     """,
     _QUANTISED,
     MICROSOFT,
 )
 define(
-    "DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits QGemm",
+    "DynamicQuantizeMatMul MatMulIntegerToFloat QGemm",
     replace(_QUANTISED, cost=product_cost),
     MICROSOFT,
 )
 define("QLinearConv", replace(_QUANTISED, cost=convolution_cost(weights=3)), MICROSOFT)
+_BLOCKS = replace(_QUANTISED, converted=always, refuses=[blocks_fault], shape=_blocks_shape)
+define("MatMulNBits", replace(_BLOCKS, cost=product_cost), MICROSOFT)
+define("GatherBlockQuantized", replace(_BLOCKS, indexing=Indexing(1, lambda _: [0])), MICROSOFT)
 define("QAttention", replace(_QUANTISED, cost=attention_cost), MICROSOFT)
 define("DynamicQuantizeLSTM", replace(_QUANTISED, cost=recurrence_cost), MICROSOFT)

@@ -27,7 +27,7 @@ from tvm_prep.ops.record import (
 from tvm_prep.ops.sizes.facts import Sizes
 
 
-def _windows(sizes: Sizes, node: ir.Node) -> OutputShapes:
+def window_shapes(sizes: Sizes, node: ir.Node) -> OutputShapes:
     if attribute(node, "auto_pad", "NOTSET") != "NOTSET" or "output_shape" in node.attributes:
         return None
     batch, channels, *lengths = input_shape(sizes, node)
@@ -56,7 +56,9 @@ def _windows(sizes: Sizes, node: ir.Node) -> OutputShapes:
             shape.append(algebra.floordiv(slack, stride) + 1)
             # A pool that misses by one whole stride is empty. For less, runtimes disagree.
             excused = (
-                slack if node.op_type == "Conv" else algebra.if_equal(slack, -stride, 0, slack)
+                slack
+                if node.op_type.startswith("Conv")
+                else algebra.if_equal(slack, -stride, 0, slack)
             )
             sizes.require(node, excused, "the window is larger than the input")
     return [shape] * len(node.outputs)
@@ -92,7 +94,7 @@ def _transposed_cost(node: ir.Node, shape: ShapeOf) -> int:
 
 
 _EXPLICIT = [only_default("auto_pad", "NOTSET"), _spatial_rank]
-_WINDOW = Operator(cost=light, imported=True, shape=_windows, refuses=_EXPLICIT)
+_WINDOW = Operator(cost=light, imported=True, shape=window_shapes, refuses=_EXPLICIT)
 
 define("Conv", replace(_WINDOW, cost=convolution_cost()))
 define(

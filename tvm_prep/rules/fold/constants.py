@@ -19,10 +19,11 @@ from tvm_prep.graph.nodes import (
     static_shape,
     subgraphs,
 )
+from tvm_prep.ops.families.quantised import NARROW_LEVELS
 from tvm_prep.ops.record import Trait
 from tvm_prep.ops.table import has_trait, steers
 from tvm_prep.report.record import Pin
-from tvm_prep.rules.rule import model_rule, report_of
+from tvm_prep.rules.rule import keeps_whole, model_rule, report_of
 
 # Filling a larger tensor at run time is cheaper than storing it.
 LARGEST_FILL = 1 << 22
@@ -112,7 +113,7 @@ def _known_results(node: ir.Node, model: ir.Model) -> list[np.ndarray] | None:
         v is None or v.const_value is not None or _empty(v) is not None for v in node.inputs
     ):
         return None
-    if _is_better_computed(node):
+    if _is_better_computed(node) or (keeps_whole(model) and _widens_levels(node)):
         return None
     arrays = [
         constant(v) if v is None or v.const_value is not None else _empty(v) for v in node.inputs
@@ -130,6 +131,16 @@ def _is_better_computed(node: ir.Node) -> bool:
         for values in (node.outputs, node.inputs)
     )
     return made > LARGEST_FILL and (has_trait(node, Trait.FILLS) or made > _MOST_GROWTH * taken)
+
+
+def _widens_levels(node: ir.Node) -> bool:
+    """A product may take such weights as they are. If none does, their expansion computes them."""
+    levels, scale = (operand(node, index) for index in range(2))
+    return (
+        node.op_type == "DequantizeLinear"
+        and (levels and levels.dtype) in NARROW_LEVELS
+        and (scale and scale.dtype) in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+    )
 
 
 def _empty(value: ir.Value) -> np.ndarray | None:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from tvm_prep.graph.inference import forget_shapes, infer_graph
 from tvm_prep.graph.nodes import constant, dims_of, is_used, made_by
 from tvm_prep.graph.quiet import quiet
-from tvm_prep.graph.skeleton import fault_of
-from tvm_prep.graph.writing import is_large
+from tvm_prep.graph.skeleton import fault_of, weights_as_inputs, with_weights
+from tvm_prep.graph.writing import LARGE_WEIGHT, is_large
 from tvm_prep.ops.table import random_nodes
 from tvm_prep.report.faults import first_line
 from tvm_prep.report.trace import is_strict, log, timed
@@ -36,11 +36,9 @@ def simplify(model: ir.Model) -> int:
     """Runs onnxsim, which folds BatchNorm into Conv, merges duplicates and drops no-ops.
 
     Only a checked list of its passes runs, and not its constant folding. If it fails, or the
-    weights exceed 1 GiB, it is left out with a note in the report.
+    weights of convolutions exceed 1 GiB, it is left out with a note in the report.
     """
     try:
-        if is_large(model):
-            raise _Unsuited("the weights exceed 1 GiB")
         with quiet(), timed("onnxsim"):
             simpler = _simplified(model)
     except Exception as error:  # The model is right without it, only slower.
@@ -59,13 +57,19 @@ def _simplified(model: ir.Model) -> ir.Model:
 
     if any(value.shape is None for value in model.graph.outputs):
         raise _Unsuited("the rank of an output is not known")
+    # It would copy each weight several times, and it changes only those of convolutions.
+    light = weights_as_inputs(
+        model, LARGE_WEIGHT, lambda value: all(n.op_type != "Conv" for n in value.consumers())
+    )
+    if is_large(light):
+        raise _Unsuited("the weights of its convolutions exceed 1 GiB")
     proto, _ = onnxsim.simplify(
-        ir.serde.serialize_model(model),
+        ir.serde.serialize_model(light),
         skipped_optimizers=[*_unchecked_passes(), *_passes_that_would_lose_a_broadcast(model)],
         skip_constant_folding=True,
         certify=False,
     )
-    simpler = ir.serde.deserialize_model(proto)
+    simpler = ir.Model(with_weights(proto, model), ir_version=proto.ir_version)
     _restore_inputs(simpler.graph, model.graph)
     if [v.name for v in simpler.graph.outputs] != [v.name for v in model.graph.outputs]:
         raise ValueError("it changed the model's outputs")

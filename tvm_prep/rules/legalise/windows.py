@@ -24,8 +24,10 @@ class _Window:
     strides: list[int]
 
     @classmethod
-    def of(cls, node: ir.Node) -> Self | None:
-        kernel: Any = attribute(node, "kernel_shape") or (dims_of(operand(node, 1)) or [])[2:]
+    def of(cls, node: ir.Node, given: list[int] | None = None) -> Self | None:
+        kernel: Any = (
+            given or attribute(node, "kernel_shape") or (dims_of(operand(node, 1)) or [])[2:]
+        )
         if not kernel or None in kernel:
             return None
         ones = [1] * len(kernel)
@@ -59,6 +61,12 @@ class _Window:
             max(((length or 0) % stride or stride) - span - (mode == "SAME_LOWER"), 0) // 2
             for length, span, stride in zip(self.lengths, self.spans, self.strides, strict=True)
         ]
+
+
+def explicit_pads(node: ir.Node, kernel: list[int]) -> list[int] | None:
+    """The `pads` of any kind of convolution. None where they depend on an open size."""
+    window = _Window.of(node, kernel)
+    return window and window.pads(node)
 
 
 def _halves(totals: list[int], extra_at_end: bool) -> list[int]:

@@ -209,37 +209,50 @@ def _group_query_attention(call: Call) -> Replacement:
         call.require(positions is None, "it rotates by given positions")
         interleaved = call.get("rotary_interleaved")
         query, key = (_rotated(call, x, places, tables, interleaved) for x in (query, key))
-    slots = call.count_to(op("Max", total, call.extent(past_key, 2)) if past_key else total)
-    present = [_cache(call, *pair, start, slots) for pair in ((past_key, key), (past_value, value))]
+    room = op("Max", total, call.extent(past_key, 2)) if past_key else total
+    slots = call.count_to(room)
+    present = [
+        _cache(call, *pair, start, places, room) for pair in ((past_key, key), (past_value, value))
+    ]
 
-    shared = np.arange(counts[0]) // (counts[0] // counts[1])
-    key, value = (op("Gather", x, shared, axis=1) for x in present)
-    scores = _scores(call, query, key)
+    # The heads that share their keys get an axis of their own, along which those are broadcast.
+    size, group = call.length(query, 3), counts[0] // counts[1]
+    query = op("Reshape", op("Transpose", query, perm=_SWAP), [0, 0, counts[1], group, size])
+    keys = op("Transpose", op("Unsqueeze", present[0], [2]), perm=[0, 1, 2, 4, 3])
+    scores = op("MatMul", op("Transpose", query, perm=[0, 2, 3, 1, 4]), keys)
+    scores = call.times(scores, call.get("scale") or 1 / math.sqrt(size))
     if cap := call.get("softcap"):
         scores = call.times(op("Tanh", op("Div", scores, cap)), cap)
-    age = op("Sub", op("Unsqueeze", places, [1, 3]), slots)
-    seen = op(
-        "And", op("GreaterOrEqual", age, 0), op("Less", slots, op("Unsqueeze", lengths, [2, 3]))
-    )
+    places, lengths = (op("Unsqueeze", each, [1, 2, 4]) for each in (places, lengths))
+    latest = op("Min", places, op("Sub", lengths, 1))
+    seen = op("LessOrEqual", slots, latest)
     if (window := call.get("local_window_size", -1)) >= 0:
-        seen = op("And", seen, op("Less", age, window))
-    # A padding token whose window holds only padding sees nothing, and gives zeros.
-    shares = op("Where", seen, op("Softmax", op("Where", seen, scores, _LOWEST)), 0.0)
-    return _join_heads(call, op("MatMul", shares, value)), *present
+        seen = op("And", seen, op("Greater", slots, hidden := op("Sub", places, window)))
+    shares = op("Softmax", op("Where", seen, scores, _LOWEST))
+    result = op("MatMul", shares, op("Unsqueeze", present[1], [2]))
+    if window >= 0:  # A padding token whose window holds only padding sees nothing.
+        result = op("Where", op("Greater", latest, hidden), result, 0.0)
+    return op(
+        "Reshape", op("Transpose", result, perm=[0, 3, 1, 2, 4]), [0, 0, counts[0] * size]
+    ), *present
 
 
 def _cache(
-    call: Call, past: ir.Value | None, new: ir.Value, start: ir.Value, slots: ir.Value
+    call: Call,
+    past: ir.Value | None,
+    new: ir.Value,
+    start: ir.Value,
+    places: ir.Value,
+    room: ir.Value,
 ) -> ir.Value:
     """For each sequence: its first `start` entries of the past, the new ones, then zeros."""
-    op, tokens = call.op, call.extent(new, 2)
-    stored = call.extent(past, 2) if past else call.constant(np.int64(0))
-    padded = op("Pad", new, [0, 0, 0, 0, 0, 0, 1, 0])
-    entries = op("Concat", past, padded, axis=2) if past else padded
-    among_new = op("Add", op("Min", op("Sub", slots, start), tokens), stored)
-    picks = op("Where", op("Less", slots, start), slots, among_new)
-    sequences = op("Unsqueeze", call.count_to(call.extent(new, 0)), [1])
-    picks = op("Add", picks, op("Mul", sequences, call.extent(entries, 2)))
-    row = [call.length(new, 1), call.length(new, 3)]
-    rows = op("Reshape", op("Transpose", entries, perm=_SWAP), [-1, *row])
-    return op("Transpose", op("Gather", rows, picks), perm=_SWAP)
+    op, heads = call.op, call.length(new, 1)
+    past = past or op("Slice", new, [0], [0], [2])
+    more = op("Unsqueeze", op("Sub", room, call.extent(past, 2)), [0])
+    longer = op("Pad", past, op("Concat", [0] * 6, more, [0], axis=0))
+    is_kept = op("Less", op("Unsqueeze", call.count_to(room), [1]), op("Unsqueeze", start, [2, 3]))
+    sequences = op("Unsqueeze", call.count_to(call.extent(new, 0)), [1, 2, 3])
+    coordinates = sequences, np.arange(heads).reshape(-1, 1, 1), op("Unsqueeze", places, [1, 3])
+    shape = op("Concat", op("Shape", new, end=3), [1], axis=0)
+    indices = op("Concat", *(op("Expand", each, shape) for each in coordinates), axis=3)
+    return op("ScatterND", op("Where", is_kept, longer, 0.0), indices, new)

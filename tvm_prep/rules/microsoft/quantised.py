@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from tvm_prep.ops.families.quantised import BLOCK_SIZES, blocks_fault, unpacked
 from tvm_prep.rules.expansion import Call, Expansions
+from tvm_prep.rules.quantised.blocks import BlockWeights
 from tvm_prep.rules.quantised.levels import (
     along,
     centred,
@@ -17,7 +19,7 @@ from tvm_prep.rules.quantised.levels import (
 )
 from tvm_prep.rules.quantised.products import integer_matmul
 from tvm_prep.rules.quantised.standard import requantised
-from tvm_prep.rules.rule import Replacement
+from tvm_prep.rules.rule import Replacement, keeps_whole, report_of
 
 EXPANSIONS = Expansions()
 _POOL_ATTRIBUTES = "auto_pad ceil_mode count_include_pad kernel_shape pads strides"
@@ -162,24 +164,30 @@ def _dynamic_matmul(call: Call) -> Replacement:
     return call.plus(real_product(call, dynamically_quantised(call, a), tuple(weights)), bias)
 
 
-def _unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
-    """The fields of each byte along the last axis, lowest first."""
-    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
-    return fields.reshape(*packed.shape[:-1], -1)
-
-
 @EXPANSIONS.of("MatMulNBits", reads="K N bits block_size accuracy_level", weight_prepacked=0)
 def _matmul_n_bits(call: Call) -> Replacement:
     """`accuracy_level` only permits less precision than float32."""
+    if keeps_whole(call.model) and call.get("accuracy_level") == 4 and call.get("bits", 4) < 8:
+        report_of(call.model).note(
+            "MatMulNBits has accuracy_level=4, so its activations are rounded to 8 bits, "
+            "as in ONNX Runtime."
+        )
+    call.leave_to_its_kernel(blocks_fault)
     a, packed, scales, zeros, groups, bias = call.operands(6)
     depth, columns, bits = call.get("K"), call.get("N"), call.get("bits", 4)
     call.require(bits in (2, 4, 8), "its weights do not have 2, 4 or 8 bits")
+    if keeps_whole(call.model) and not groups and call.get("block_size") in BLOCK_SIZES:
+        operands = [call.known(v).size and v for v in (packed, scales, zeros) if v]
+        call.require(all(operands), "it has no weights")
+        attributes = {name: found.value for name, found in call.node.attributes.items()}
+        shape = [*a.shape[:-1], columns] if call.rank(a) else []
+        return call.plus(call.microsoft("MatMulNBits", [a, *operands], shape, **attributes), bias)
     blocks = call.known(groups)[:depth] if groups else np.arange(depth) // call.get("block_size")
-    levels = _unpacked(call.known(packed).reshape(columns, -1), bits)[:, :depth]
+    levels = unpacked(call.known(packed).reshape(columns, -1), bits)[:, :depth]
     zero: Any = 2 ** (bits - 1)
     if zeros is not None:
         zero = call.known(zeros).reshape(columns, -1)
-        zero = (_unpacked(zero, bits) if zero.dtype == np.uint8 else zero)[:, blocks]
+        zero = (unpacked(zero, bits) if zero.dtype == np.uint8 else zero)[:, blocks]
     scale = call.known(scales).reshape(columns, -1)[:, blocks]
     weights = (levels.astype(np.float32) - zero) * scale
     return call.plus(call.op("MatMul", a, np.ascontiguousarray(weights.T)), bias)
@@ -188,6 +196,7 @@ def _matmul_n_bits(call: Call) -> Replacement:
 @EXPANSIONS.of("GatherBlockQuantized", reads="bits block_size gather_axis quantize_axis")
 def _gather_blocks(call: Call) -> Replacement:
     """The table stays at a byte for each entry, and only the rows that are read are scaled."""
+    call.leave_to_its_kernel(blocks_fault)
     data, indices, scales, zeros = call.operands(4)
     table, bits, rank = call.known(data), call.get("bits", 4), call.rank(data)
     axis, blocked = call.get("gather_axis", 0) % rank, call.get("quantize_axis", 1) % rank
@@ -197,12 +206,23 @@ def _gather_blocks(call: Call) -> Replacement:
         call.require(
             bits in (2, 4, 8) and blocked == rank - 1, "its table is packed in another way"
         )
-        table = _unpacked(table, bits)
-        zero = np.full(shape, 2 ** (bits - 1)) if zero is None else _unpacked(zero, bits)
+        table = unpacked(table, bits)
+        zero = np.full(shape, 2 ** (bits - 1)) if zero is None else unpacked(zero, bits)
         zero = zero[..., : shape[-1]]
     else:
         table = table.astype(np.int8)
     length = table.shape[blocked]
+    is_plain = (rank, axis, blocked) == (2, 0, 1) and block in BLOCK_SIZES and length % block == 0
+    if (
+        keeps_whole(call.model)
+        and is_plain
+        and table.size
+        and bits > 2
+        and indices.shape is not None
+    ):
+        dtype = ir.DataType.UINT4 if (data.dtype, bits) == (ir.DataType.UINT8, 4) else data.dtype
+        zero = np.zeros(shape) if zero is None else zero
+        return BlockWeights(table, call.known(scales), zero, dtype, block).rows(call, indices)
     parameters = [scales, call.constant(np.zeros(shape) if zero is None else zero, like=scales)]
     if axis == blocked:
         parameters = [repeated(call, value, axis, block, length) for value in parameters]

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import constant
 from tvm_prep.rules.expansion import Call
 
@@ -38,7 +39,7 @@ def centred(call: Call, levels: ir.Value, zero: ir.Value | None) -> ir.Value:
     call.require(
         levels.dtype is not None and levels.dtype.is_integer(), "its levels are not integers"
     )
-    if zero is None or _is_zero(zero):
+    if zero is None or is_zero(zero):
         return call.cast(levels)
     return call.op("Sub", call.cast(levels), call.cast(zero))
 
@@ -65,12 +66,17 @@ def saturated(
         "the model's opset lacks integers of this width",
     )
     levels = call.op("Round", steps)
-    if zero is not None and not _is_zero(zero):
+    if zero is not None and not is_zero(zero):
         levels = call.op("Add", levels, call.cast(zero))
     low, high = map(float, limits(dtype))
     # Unlike a Clip, this takes NaN to the lowest level, as ONNX Runtime does.
     raised = call.op("Where", call.op("Greater", levels, low), levels, low)
-    narrow = call.cast(call.op("Where", call.op("Less", raised, high), raised, high), dtype)
+    return lossless(call, call.op("Where", call.op("Less", raised, high), raised, high), dtype)
+
+
+def lossless(build: Builder, whole: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+    """A cast of whole numbers that the type can hold."""
+    narrow = build.cast(whole, dtype)
     if cast := narrow.producer():
         cast.meta[LOSSLESS] = True
     return narrow
@@ -89,6 +95,6 @@ def dynamically_quantised(call: Call, real: ir.Value) -> tuple[ir.Value, ir.Valu
     return quantised(call, real, scale, zero, dtype), scale, zero
 
 
-def _is_zero(value: ir.Value) -> bool:
+def is_zero(value: ir.Value) -> bool:
     array = constant(value)
     return array is not None and not array.astype(np.float32).any()

@@ -1,6 +1,6 @@
 """Exact integer matrix products and convolutions.
 
-A product with constant weights has an integer kernel. The rest runs on the float32 kernels:
+A product with constant weights can stay whole, for the integer kernels. The rest is float32:
 float32 holds every whole number up to 2**24. While no partial sum can pass that, the result is
 exact in whatever order a kernel adds. A longer sum is cut into parts, which are added in int32.
 """
@@ -8,18 +8,21 @@ exact in whatever order a kernel adds. A longer sum is cut into parts, which are
 import math
 from collections.abc import Iterable
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from tvm_prep.graph.nodes import constant
+from tvm_prep.ops.families.quantised import BYTES
 from tvm_prep.rules.expansion import Call
-from tvm_prep.rules.quantised.levels import along, centred
+from tvm_prep.rules.legalise.windows import explicit_pads
+from tvm_prep.rules.quantised.levels import along, centred, is_zero, lossless
+from tvm_prep.rules.rule import keeps_whole
 
 _LARGEST_EXACT = 2**24
 _SPAN = 255  # of 8-bit levels
 _ALWAYS_EXACT_TERMS = _LARGEST_EXACT // _SPAN**2
-_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 CONV_ATTRIBUTES = "auto_pad dilations group kernel_shape pads strides"
 
 
@@ -27,18 +30,16 @@ def integer_matmul(
     call: Call, a: ir.Value, a_zero: ir.Value | None, b: ir.Value, b_zero: ir.Value | None
 ) -> ir.Value:
     """The int32 product. A zero point may be for each row of `a`, or each column of `b`."""
-    call.require(a.dtype in _BYTES and b.dtype in _BYTES, "its factors are not bytes")
+    call.require(a.dtype in BYTES and b.dtype in BYTES, "its factors are not bytes")
     axis = -min(call.rank(b), 2)
-    depth = call.shape(b)[axis] or call.shape(a)[-1]
-    b = centred(call, b, along(call, b_zero))
-    if (
-        (weights := constant(b)) is not None
-        and weights.ndim == 2
-        and weights.size
-        and call.rank(a) > 1
-    ):
-        return _with_integer_kernel(call, a, along(call, a_zero, 1), weights.astype(np.int32))
-    a = centred(call, a, along(call, a_zero, 1))
+    depth, a_zero = call.shape(b)[axis] or call.shape(a)[-1], along(call, a_zero, 1)
+    levels, b_zero = b, along(call, b_zero)
+    weights = constant(b := centred(call, levels, b_zero))
+    if keeps_whole(call.model) and weights is not None and weights.ndim == 2 and weights.size:
+        a, a_zero = _unsigned(call, a, a_zero)
+        total = call.op("MatMulInteger", a, *_stored(weights, levels, b_zero))
+        return _less_zero_point(call, total, a_zero, weights.sum(axis=0, dtype=np.int32))
+    a = centred(call, a, a_zero)
     if depth is None:
         wide = [call.cast(factor, ir.DataType.DOUBLE) for factor in (a, b)]
         return _total(call, [call.op("MatMul", *wide)])
@@ -54,26 +55,71 @@ def integer_matmul(
     return _total(call, (call.op("MatMul", *factors) for factors in parts))
 
 
-def _with_integer_kernel(
-    call: Call, levels: ir.Value, zero: ir.Value | None, weights: np.ndarray
-) -> ir.Value:
-    """Widened unsigned bytes times constants, which is the form that the int8 kernel takes."""
-    int32 = ir.DataType.INT32
-    offset = None if zero is None else call.cast(zero, int32)
+def _unsigned(
+    call: Call, levels: ir.Value, zero: ir.Value | None
+) -> tuple[ir.Value, ir.Value | None]:
+    """The same numbers as unsigned bytes. Their zero point is None if it is 0."""
     if levels.dtype == ir.DataType.INT8:
-        levels = call.cast(call.op("Add", call.cast(levels), 128.0), ir.DataType.UINT8)
-        offset = call.plus(call.cast(call.op("Identity", np.int32(128)), int32), offset)
-    total = call.op("MatMul", call.cast(levels, int32), weights)
-    if offset is None:
+        levels, zero = (
+            call.cast(
+                call.plus(call.constant(np.float32(128)), v and call.cast(v)), ir.DataType.UINT8
+            )
+            for v in (levels, zero)
+        )
+    return levels, None if zero is None or is_zero(zero) else zero
+
+
+def _fit_bytes(weights: np.ndarray) -> bool:
+    return bool(weights.min() >= -128 and weights.max() <= 127)
+
+
+def _stored(weights: np.ndarray, levels: ir.Value, zero: ir.Value | None) -> list[Any]:
+    """The operands that follow the data, with no zero point if the centred `weights` fit bytes."""
+    return [weights.astype(np.int8)] if _fit_bytes(weights) else [levels, None, zero]
+
+
+def _less_zero_point(
+    call: Call, total: ir.Value, zero: ir.Value | None, sums: np.ndarray
+) -> ir.Value:
+    """(x - zero) . w is x . w less the zero point times the sum of the weights."""
+    if zero is None:
         return total
-    return call.op("Sub", total, call.op("Mul", offset, weights.sum(axis=0, dtype=np.int32)))
+    return call.op("Sub", total, call.op("Mul", call.cast(zero, ir.DataType.INT32), sums))
+
+
+def _whole_conv(
+    call: Call, x: ir.Value, x_zero: ir.Value | None, w: ir.Value, w_zero: ir.Value | None
+) -> ir.Value | None:
+    """The convolution as the form of ConvInteger that has a kernel, if it can be one."""
+    space = call.rank(w) - 2
+    weights = constant(centred(call, w, along(call, w_zero, space + 1)))
+    if weights is None or not weights.size or (x_zero and call.shape(x_zero) not in ([], [1])):
+        return None
+    # Depthwise, float32 is exact too, and quicker than integers that no instruction sums.
+    if call.get("group", 1) > 1 and weights.shape[1] == 1:
+        return None
+    pads = explicit_pads(call.node, list(weights.shape[2:]))
+    if pads is None or not (_fit_bytes(weights) or (w_zero and call.shape(w_zero) in ([], [1]))):
+        return None
+    x, x_zero = _unsigned(call, x, along(call, x_zero))
+    if x_zero is not None and any(pads):
+        x, pads = (
+            call.op("Pad", x, [0, 0, *pads[:space], 0, 0, *pads[space:]], x_zero),
+            [0] * 2 * space,
+        )
+    attributes = {name: call.get(name) for name in ("dilations", "group", "strides")}
+    total = call.op("ConvInteger", x, *_stored(weights, w, w_zero), pads=pads, **attributes)
+    sums = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32)
+    return _less_zero_point(call, total, x_zero, sums.reshape(-1, *[1] * space))
 
 
 def integer_conv(
     call: Call, x: ir.Value, x_zero: ir.Value | None, w: ir.Value, w_zero: ir.Value | None
 ) -> ir.Value:
     """The int32 convolution. Padding stands for the zero point, so it is zero once centred."""
-    call.require(x.dtype in _BYTES and w.dtype in _BYTES, "its factors are not bytes")
+    call.require(x.dtype in BYTES and w.dtype in BYTES, "its factors are not bytes")
+    if keeps_whole(call.model) and (whole := _whole_conv(call, x, x_zero, w, w_zero)):
+        return whole
     filters, depth, *kernel = (call.length(w, axis) for axis in range(call.rank(w)))
     taps = math.prod(kernel)
     x = centred(call, x, along(call, x_zero, len(kernel)))
@@ -126,4 +172,4 @@ def _longest_exact_part(weights: np.ndarray | None, depth: int, taps: int) -> in
 
 
 def _total(call: Call, parts: Iterable[ir.Value]) -> ir.Value:
-    return reduce(call.plus, (call.cast(part, ir.DataType.INT32) for part in parts))
+    return reduce(call.plus, (lossless(call, part, ir.DataType.INT32) for part in parts))

@@ -6,19 +6,22 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import attribute, is_used, made_by, required
+from tvm_prep.ops.families.quantised import BYTES, integer_product_fault
 from tvm_prep.ops.record import MICROSOFT
 from tvm_prep.rules.expansion import FLOAT, Call, Expansions, expand_all
+from tvm_prep.rules.quantised import qdq
 from tvm_prep.rules.quantised.levels import (
     LOSSLESS,
     along,
     dequantised,
     dynamically_quantised,
+    lossless,
     quantised,
     repeated,
     saturated,
 )
 from tvm_prep.rules.quantised.products import CONV_ATTRIBUTES, integer_conv, integer_matmul
-from tvm_prep.rules.rule import Replacement, Rule, model_rule, node_rule
+from tvm_prep.rules.rule import Replacement, Rule, keeps_whole, model_rule, node_rule
 
 EXPANSIONS = Expansions()
 _STANDARD, _BOTH = ("",), ("", MICROSOFT)
@@ -33,7 +36,7 @@ def expand_quantised_operators(model: ir.Model) -> int:
 @node_rule("Cast")
 def keep_levels_in_float32(node: ir.Node, build: Builder) -> Replacement:
     """Drops the round trip through an integer type between two quantised operators."""
-    return _wide_levels(node) if attribute(node, "to") == FLOAT else None
+    return _wide_levels(node, build) if attribute(node, "to") == FLOAT else None
 
 
 @node_rule("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze")
@@ -42,19 +45,19 @@ def move_levels_in_float32(node: ir.Node, build: Builder) -> Replacement:
 
     Fast pooling is float32.
     """
-    wide = _wide_levels(node)
+    wide = _wide_levels(node, build)
     if wide is None or any(map(is_used, node.outputs[1:])):
         return None
     moved = build.copy(wide, *node.inputs[1:])[0]
-    narrow = build.op("Cast", moved, to=required(node, 0).dtype)
-    if cast := narrow.producer():
-        cast.meta[LOSSLESS] = True
-    return narrow
+    return lossless(build, moved, required(node, 0).dtype)
 
 
-def _wide_levels(node: ir.Node) -> ir.Value | None:
+def _wide_levels(node: ir.Node, build: Builder) -> ir.Value | None:
+    """The float32 that the operand was narrowed from. Our own kernels would rather read bytes."""
     cast = made_by(node.inputs[0], "Cast")
-    return cast.inputs[0] if cast is not None and cast.meta.get(LOSSLESS) else None
+    if cast is None or not cast.meta.get(LOSSLESS) or required(cast, 0).dtype != FLOAT:
+        return None
+    return None if keeps_whole(build.model) and cast.outputs[0].dtype in BYTES else cast.inputs[0]
 
 
 def _spread(call: Call, x: ir.Value, parameter: ir.Value | None) -> Any:
@@ -77,6 +80,8 @@ def _quantize(call: Call) -> Replacement:
     )
     dtype = zero.dtype if zero else ir.DataType(call.get("output_dtype") or ir.DataType.UINT8)
     scale, zero = _spread(call, x, call.cast(scale)), _spread(call, x, zero)
+    if (steps := qdq.in_steps(call, x, scale)) is not None:
+        return saturated(call, steps, zero, dtype)
     return quantised(call, call.cast(x), scale, zero, dtype)
 
 
@@ -93,12 +98,14 @@ def _dynamic_quantize(call: Call) -> Replacement:
 
 @EXPANSIONS.of("MatMulInteger", domains=_STANDARD)
 def _matmul_integer(call: Call) -> Replacement:
+    call.leave_to_its_kernel(integer_product_fault)
     a, b, a_zero, b_zero = call.operands(4)
     return integer_matmul(call, a, a_zero, b, b_zero)
 
 
 @EXPANSIONS.of("ConvInteger", reads=CONV_ATTRIBUTES, domains=_STANDARD)
 def _conv_integer(call: Call) -> Replacement:
+    call.leave_to_its_kernel(integer_product_fault)
     x, w, x_zero, w_zero = call.operands(4)
     return integer_conv(call, x, x_zero, w, w_zero)
 

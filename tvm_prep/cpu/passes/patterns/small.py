@@ -1,0 +1,80 @@
+"""The short patterns: bytes that a window widens itself, RMSNorm, and tied embeddings."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tvm_prep.cpu.kernels.gathering import packed_rows
+from tvm_prep.cpu.kernels.reduction import SUM, spread_sum
+from tvm_prep.cpu.passes.chains import chained
+from tvm_prep.cpu.passes.graph import Alias, Anchor, Elementwise, Tensor
+from tvm_prep.cpu.passes.patterns.matching import Surroundings
+
+# A cast, a zero point and a scale. A window computes them once for each row of its taps.
+_LONGEST_WIDENING = 3
+_SHORTEST_SPREAD_ROW = 16
+_FEWEST_TIED_WEIGHTS = 1 << 12
+
+
+def _only_variable(around: Surroundings, node: object) -> Tensor | None:
+    """The one operand of an elementwise node that is not a number."""
+    if not isinstance(node, Elementwise) or not node.vectorises:
+        return None
+    varying = {tensor for tensor in node.inputs if not around.scalar(tensor)}
+    return varying.pop() if len(varying) == 1 else None
+
+
+def widen_in_window(around: Surroundings, anchor: Anchor) -> Anchor | None:
+    """A pool or a depthwise convolution reads the bytes that its float32 data is made from."""
+    if anchor.name not in ("depthwise", "max_pool", "avg_pool"):
+        return None
+    tensor, nodes = anchor.inputs[0], list[Elementwise]()
+    while tensor.dtype not in ("int8", "uint8"):
+        node = around.makers.get(tensor)
+        if (source := _only_variable(around, node)) is None or len(nodes) == _LONGEST_WIDENING:
+            return None
+        assert isinstance(node, Elementwise)
+        tensor, nodes = source, [node, *nodes]
+    plan = partial(anchor.plan, widen=chained(nodes, tensor, around.view)[1])
+    return replace(anchor, inputs=[tensor, *anchor.inputs[1:]], plan=plan)
+
+
+def spread_row_sum(around: Surroundings, anchor: Anchor) -> Anchor | None:
+    """A function of each row's sum that is only broadcast back over the row, as in RMSNorm."""
+    if anchor.name != "reduce" or anchor.option("reducer") is not SUM:
+        return None
+    tensor, shape, nodes = anchor.output, anchor.inputs[0].shape, []
+    if anchor.option("axes") != [len(shape) - 1] or len(shape) < 2:
+        return None
+    while _only_variable(around, reader := around.sole_reader(tensor)) is tensor:
+        assert isinstance(reader, Elementwise)
+        tensor = reader.output
+        nodes.append(reader)
+    is_long = isinstance(shape[-1], int) and shape[-1] >= _SHORTEST_SPREAD_ROW
+    if not is_long or not isinstance(reader, Alias) or (whole := around.view(tensor)) is None:
+        return None
+    if reader.arrange(whole) != whole.broadcast(shape):
+        return None
+    plan = partial(spread_sum, finish=chained(nodes, anchor.output, around.view)[1])
+    return Anchor(anchor.inputs, reader.output, "rms_norm", plan, takes_prologue=True)
+
+
+def tie_embedding(around: Surroundings, anchor: Anchor) -> Anchor | None:
+    """A table whose transpose a product takes is then stored once, in the product's form."""
+    table = anchor.inputs[0].array if anchor.name == "gather" and len(anchor.inputs) == 2 else None
+    if table is None or table.ndim != 2 or table.size < _FEWEST_TIED_WEIGHTS:
+        return None
+    formula, indices = anchor.option("formula"), anchor.inputs[1]
+    if anchor.output.shape != (*indices.shape, table.shape[1]) or not formula.reads_rows():
+        return None
+    for node in around.graph_nodes:
+        weights = node.inputs[1] if isinstance(node, Anchor) and node.name == "matmul" else None
+        if weights is None or weights.array is None or weights.shape != table.shape[::-1]:
+            continue
+        if table.dtype == np.float32 and all(
+            np.array_equal(weights.array[:, :n].T, table[:n]) for n in (1, None)
+        ):
+            plan = partial(packed_rows, operator=anchor.name)
+            return replace(anchor, inputs=[weights.derived(table), indices], plan=plan)
+    return None

@@ -1,0 +1,153 @@
+"""Finding the quantised products in a QDQ model, which writes them as products of floats."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import onnx_ir as ir
+
+from tvm_prep.graph.builder import Builder
+from tvm_prep.graph.nodes import attribute, constant, dims_of, made_by, operand, required
+from tvm_prep.ops.families.quantised import BLOCK_SIZES, BYTES, NARROW_LEVELS
+from tvm_prep.ops.record import MICROSOFT
+from tvm_prep.rules.expansion import FLOAT, Call
+from tvm_prep.rules.quantised.blocks import BlockWeights
+from tvm_prep.rules.quantised.levels import along
+from tvm_prep.rules.quantised.products import integer_conv, integer_matmul
+from tvm_prep.rules.rule import Replacement, keeps_whole, node_rule
+
+# In the `meta` of the Mul that turns an integer sum into real numbers.
+_SCALES_A_SUM = "tvm_prep.scales_a_sum"
+
+
+def _dequantiser(value: ir.Value | None) -> ir.Node | None:
+    node = value and value.producer()
+    if node is None or node.op_type != "DequantizeLinear" or node.domain not in ("", MICROSOFT):
+        return None
+    return node if (value and value.dtype) == required(node, 1).dtype == FLOAT else None
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """Constant levels. Each scale and zero point serves `block` of them along `axis`."""
+
+    levels: np.ndarray
+    scales: np.ndarray
+    zeros: np.ndarray
+    dtype: ir.DataType
+    axis: int
+    block: int
+
+    @classmethod
+    def of(cls, value: ir.Value | None) -> Self | None:
+        if (node := _dequantiser(value)) is None:
+            return None
+        levels, scales, dtype = (
+            constant(node.inputs[0]),
+            constant(node.inputs[1]),
+            required(node, 0).dtype,
+        )
+        if levels is None or scales is None or dtype is None or dtype not in NARROW_LEVELS:
+            return None
+        zeros = constant(node.inputs[2]) if operand(node, 2) else np.zeros(scales.shape)
+        if zeros is None or zeros.size != scales.size or levels.ndim < 2 or not levels.size:
+            return None
+        byte, axis = np.int8 if dtype.is_signed() else np.uint8, attribute(node, "axis", 1)
+        levels, zeros = levels.astype(byte), zeros.astype(byte).reshape(scales.shape)
+        return cls(
+            levels, scales, zeros, dtype, axis % levels.ndim, attribute(node, "block_size", 0)
+        )
+
+    def by_output(self, axis: int) -> bool:
+        """Whether each index along `axis` has just one scale."""
+        return self.scales.size == 1 or (self.axis == axis and not self.block)
+
+    def in_blocks(self, axis: int) -> BlockWeights | None:
+        """The matrix with `axis` first, if its rows have blocks that the kernels take."""
+        if self.levels.ndim != 2:
+            return None
+        levels = np.moveaxis(self.levels, axis, 0)
+        count, depth = levels.shape
+        if self.by_output(axis):
+            block = max(size for size in BLOCK_SIZES if depth % size == 0 or size == BLOCK_SIZES[0])
+            shape = count, -(-depth // block)
+            parts = (np.broadcast_to(p.reshape(-1, 1), shape) for p in (self.scales, self.zeros))
+        elif self.axis != axis and (block := self.block) in BLOCK_SIZES:
+            parts = (np.moveaxis(part, axis, 0) for part in (self.scales, self.zeros))
+        else:
+            return None
+        scales, zeros = parts
+        return BlockWeights(levels, scales, zeros, self.dtype, block)
+
+
+@node_rule("Conv", "MatMul", "Gemm", "Gather")
+def fuse_dequantised_weights(node: ir.Node, build: Builder) -> Replacement:
+    """Keeps the weights of a QDQ model narrow. A product of two dequantised operands runs on
+    integers. A matrix product with float data, and a Gather of rows, unpack as they read.
+
+    Only `compile` and `from_onnx` do this, since TVM's own importer lacks those operators.
+    """
+    is_table = node.op_type == "Gather"
+    weights = keeps_whole(build.model) and _Weights.of(node.inputs[0 if is_table else 1])
+    if not weights or dims_of(given := required(node, int(is_table))) is None:
+        return None
+    call = Call(build.model, node)
+    if is_table:
+        blocks = weights.in_blocks(0) if attribute(node, "axis", 0) in (0, -2) else None
+        is_whole = blocks and blocks.levels.shape[1] % blocks.block == 0
+        return blocks.rows(call, given) if blocks and is_whole else None
+    if attribute(node, "transA", 0) or (node.op_type != "Conv" and weights.levels.ndim != 2):
+        return None
+    axis = 0 if node.op_type == "Conv" or attribute(node, "transB", 0) else 1
+    result = _on_integers(call, weights, axis)
+    if result is None and node.op_type != "Conv" and (blocks := weights.in_blocks(axis)):
+        result = call.times(blocks.times(call, given), call.get("alpha", 1.0))
+    if result is None or (bias := operand(node, 2)) is None:
+        return result
+    if node.op_type == "Conv":
+        return call.op(
+            "Add", result, call.op("Unsqueeze", bias, list(range(1, weights.levels.ndim - 1)))
+        )
+    return call.op("Add", result, call.times(bias, call.get("beta", 1.0)))
+
+
+def _on_integers(call: Call, weights: _Weights, axis: int) -> ir.Value | None:
+    source = _dequantiser(call.node.inputs[0])
+    if source is None or not weights.by_output(axis) or dims_of(source.inputs[1]) not in ([], [1]):
+        return None
+    x, scale, zero = required(source, 0), required(source, 1), operand(source, 2)
+    if x.dtype not in BYTES or dims_of(x) is None or (zero and dims_of(zero) not in ([], [1])):
+        return None
+    zeros, steps = call.constant(weights.zeros.ravel()), weights.scales.ravel()
+    if call.node.op_type == "Conv":
+        total = integer_conv(call, x, zero, call.constant(weights.levels), zeros)
+        steps = steps.reshape(-1, *[1] * (weights.levels.ndim - 2))
+    else:
+        total = integer_matmul(
+            call, x, zero, call.constant(np.moveaxis(weights.levels, axis, 1)), zeros
+        )
+    step = call.op("Mul", along(call, scale), steps * np.float32(call.get("alpha", 1.0)))
+    real = call.op("Mul", call.cast(total), step)
+    if scaling := real.producer():
+        scaling.meta[_SCALES_A_SUM] = True
+    return real
+
+
+def in_steps(call: Call, real: ir.Value, scale: ir.Value) -> ir.Value | None:
+    """`real / scale` with no division, where `real` is a scaled integer sum and its bias.
+
+    QLinearConv also rescales by one factor.
+    """
+    biased = made_by(real, "Add")
+    scaling = made_by(biased.inputs[0] if biased else real, "Mul")
+    if scaling is None or not scaling.meta.get(_SCALES_A_SUM) or len(real.uses()) > 1:
+        return None
+    terms = [scale, scaling.inputs[1], *(biased.inputs[1:] if biased else ())]
+    if any(constant(term) is None for term in terms):
+        return None
+    with np.errstate(all="ignore"):
+        factor, *bias = (call.known(term) / call.known(scale) for term in terms[1:])
+    if not all(np.isfinite(part).all() for part in (factor, *bias)):
+        return None
+    steps = call.op("Mul", scaling.inputs[0], factor)
+    return call.op("Add", steps, *bias) if bias else steps

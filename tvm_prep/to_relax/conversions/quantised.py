@@ -1,0 +1,121 @@
+"""Quantised products, as composites. Each has its definition, for any pipeline but ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from tvm import relax, te, tirx
+
+from tvm_prep.cpu.kernels.blocks import block_matmul, block_rows
+from tvm_prep.cpu.kernels.convolution import integer_conv
+from tvm_prep.cpu.kernels.matmul import integer_matmul
+from tvm_prep.cpu.kernels.sliding import Window
+from tvm_prep.cpu.tir_sizes import Expr
+from tvm_prep.graph.nodes import attribute, constant, operand
+from tvm_prep.ops.families.quantised import block_operands, block_size, unpacked
+from tvm_prep.runtime.tvm_tensors import to_tensor
+from tvm_prep.to_relax.conversions.table import converts
+from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
+
+
+def _centred_weights(node: ir.Node) -> RelaxExpr:
+    weights, zero = np.asarray(constant(node.inputs[1])), constant(operand(node, 3))
+    return relax.const(to_tensor(weights if zero is None else weights.astype(np.int16) - zero))
+
+
+@converts("MatMulInteger")
+def _matmul_integer(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    def element(index: Sequence[Expr], x: Any, weights: Any) -> Expr:
+        k = te.reduce_axis((0, weights.shape[0]))
+        return te.sum(x(*index[:-1], k).astype("int32") * weights(k, index[-1]).astype("int32"), k)
+
+    operands = [code.operand(node, 0), _centred_weights(node)]
+    return code.composite(
+        integer_matmul, operands, [(code.shape(node.outputs[0]), "int32")], element
+    )
+
+
+@converts("ConvInteger")
+def _conv_integer(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    kernel = code.sizes.ranked(node.inputs[1])[2:]
+    steps, gaps = (attribute(node, name, [1] * len(kernel)) for name in ("strides", "dilations"))
+    pads = attribute(node, "pads", [0] * 2 * len(kernel))
+    return code.composite(
+        integer_conv,
+        [code.operand(node, 0), _centred_weights(node)],
+        [(code.shape(node.outputs[0]), "int32")],
+        _convolved,
+        windows=list(zip(kernel, steps, gaps, pads, pads[len(kernel) :], strict=False)),
+        groups=attribute(node, "group", 1),
+    )
+
+
+def _convolved(
+    index: Sequence[Expr], x: Any, weights: Any, windows: Sequence[Sequence[int]], groups: int
+) -> Expr:
+    (image, output, *position), (filters, depth, *_) = index, weights.shape
+    channel, *taps = summed = [te.reduce_axis((0, extent)) for extent in weights.shape[1:]]
+    places = [
+        Window(*window).position(at, tap.var)
+        for window, at, tap in zip(windows, position, taps, strict=True)
+    ]
+    inside = (tirx.And(at >= 0, at < size) for at, size in zip(places, x.shape[2:], strict=True))
+    level = x(image, output // (filters // groups) * depth + channel, *places).astype("int32")
+    weight = weights(output, *summed).astype("int32")
+    return te.sum(tirx.if_then_else(tirx.all(*inside), level, 0) * weight, summed)
+
+
+def _blocks(node: ir.Node) -> list[RelaxExpr]:
+    """Levels as `[rows, blocks, bytes]`, then scales and any zero points as `[rows, blocks]`."""
+    levels, scales, zeros = map(constant, block_operands(node))
+    assert levels is not None and scales is not None
+    bits, rows = attribute(node, "bits", 4), attribute(node, "N", len(levels))
+    arrays = [levels.reshape(rows, -1, block_size(node) * bits // 8), scales.reshape(rows, -1)]
+    if zeros is not None:
+        zeros = zeros.reshape(rows, -1)
+        arrays.append(
+            (unpacked(zeros, bits) if zeros.dtype == np.uint8 else zeros)[:, : arrays[0].shape[1]]
+        )
+    return [relax.const(to_tensor(array)) for array in arrays]
+
+
+def _weight(row: Expr, k: Expr, bits: int, levels: Any, scales: Any, zeros: Any = None) -> Expr:
+    each, block = 8 // bits, levels.shape[2] * (8 // bits)
+    byte = levels(row, k // block, k % block // each).astype("int32")
+    level = ((byte >> (k % each * bits).astype("int32")) & (2**bits - 1)).astype("float32")
+    zero = float(2 ** (bits - 1)) if zeros is None else zeros(row, k // block).astype("float32")
+    return (level - zero) * scales(row, k // block)
+
+
+@converts("com.microsoft.MatMulNBits")
+def _matmul_n_bits(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    def element(index: Sequence[Expr], x: Any, *blocks: Any, bits: int, rounds: bool) -> Expr:
+        k = te.reduce_axis((0, x.shape[-1]))
+        return te.sum(x(*index[:-1], k) * _weight(index[-1], k.var, bits, *blocks), k)
+
+    return code.composite(
+        block_matmul,
+        [code.operand(node, 0), *_blocks(node)],
+        [(code.shape(node.outputs[0]), "float32")],
+        element,
+        bits=attribute(node, "bits", 4),
+        rounds=attribute(node, "accuracy_level", 0) == 4,
+    )
+
+
+@converts("com.microsoft.GatherBlockQuantized")
+def _gather_blocks(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    def element(index: Sequence[Expr], indices: Any, *blocks: Any, bits: int) -> Expr:
+        row = indices(*index[:-1]).astype("int64")
+        return _weight(
+            tirx.Select(row < 0, row + blocks[0].shape[0], row), index[-1], bits, *blocks
+        )
+
+    return code.composite(
+        block_rows,
+        [code.operand(node, 1), *_blocks(node)],
+        [(code.shape(node.outputs[0]), "float32")],
+        element,
+        bits=attribute(node, "bits", 4),
+    )
