@@ -25,7 +25,9 @@ def prompt(length: int) -> np.ndarray:
     return np.array([tokenizer.compile().encode(_STORY * length).ids[:length]])
 
 
-def steps(name: str, run: Run, length: int, layers: int = 30) -> Iterator[tuple[Feeds, Sequence[np.ndarray]]]:
+def steps(
+    name: str, run: Run, length: int, layers: int = 30
+) -> Iterator[tuple[Feeds, Sequence[np.ndarray]]]:
     """The inputs and outputs of each call, without end. It always takes the likeliest token."""
     return _transcribe(run) if name == "whisper" else _continue(name, run, prompt(length), layers)
 
@@ -34,8 +36,12 @@ def chosen(outputs: Sequence[np.ndarray]) -> np.ndarray:
     return outputs[0][:, -1:].argmax(axis=2)
 
 
-def _continue(name: str, run: Run, ids: np.ndarray, layers: int) -> Iterator[tuple[Feeds, Sequence]]:
-    names = [f"past_key_values.{layer}.{kind}" for layer in range(layers) for kind in ("key", "value")]
+def _continue(
+    name: str, run: Run, ids: np.ndarray, layers: int
+) -> Iterator[tuple[Feeds, Sequence]]:
+    names = [
+        f"past_key_values.{layer}.{kind}" for layer in range(layers) for kind in ("key", "value")
+    ]
     if name == "smollm2_int4":
         names.sort(key=lambda each: each.endswith("value"))
     cache: Sequence[np.ndarray] = [np.zeros((1, 3, 0, 64), np.float32)] * len(names)

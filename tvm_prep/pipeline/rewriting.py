@@ -94,7 +94,13 @@ class Rewriting:
     ) -> None:
         self._keeps_whole = keeps_whole
         self._ties = Rule(
-            "tie_sizes", partial(tie_sizes, symbols=request.open_sizes, by_name=ties_by_name)
+            "tie_sizes",
+            partial(
+                tie_sizes,
+                symbols=request.open_sizes,
+                by_name=ties_by_name,
+                samples=list(map(request.sizes_in, request.samples)),
+            ),
         )
         self.verification = Verification()
         self._original, self._request, self._options, self._own = original, request, options, own

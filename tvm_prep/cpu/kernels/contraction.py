@@ -8,15 +8,16 @@ packed in the order in which they are read.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from tvm import tirx
 
-from tvm_prep.cpu.expressions import cast
+from tvm_prep.cpu.expressions import cast, widen
 from tvm_prep.cpu.kernels.builder import Kernel, Registers
-from tvm_prep.cpu.kernels.instructions import bits_as
+from tvm_prep.cpu.kernels.byte_runs import ByteRuns, plan_runs, run_length
+from tvm_prep.cpu.kernels.instructions import add_halves, bits_as, pmaddubsw
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.products import (
     Product,
@@ -25,7 +26,7 @@ from tvm_prep.cpu.kernels.products import (
     packed_data,
     packed_weights,
 )
-from tvm_prep.cpu.kernels.sliding import Tiling, Window, pad_tiled_axis, padded
+from tvm_prep.cpu.kernels.sliding import Tiling, Window, pad_tiled_axis
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.kernels.tiles import Panels, choose_tile, few_rows
 from tvm_prep.cpu.layout import View, dense_view, merge_axes
@@ -34,6 +35,26 @@ from tvm_prep.ops.sizes.size import Size, ceil_div, multiple_of, product, static
 
 # Packed weights beyond this size come from memory, and are worth fetching ahead.
 _STREAMED_BYTES = 1 << 17
+
+
+@dataclass(frozen=True)
+class _Weights:
+    packed: View
+    """`[g, panel, taps, k, lane]`"""
+    panels: Panels
+    runs: ByteRuns | None = None
+    lost: View | None = None
+    """`[g, panel, taps, lane]`: what a shift of the data takes from the sum of each tap."""
+
+    @classmethod
+    def of(cls, packed: View, panels: Panels, how: Product, run: int) -> "_Weights":
+        if run:
+            runs, lost = plan_runs(np.asarray(packed.numpy()), run)
+            return cls(packed, panels, runs, View.constant(lost))
+        if not how.shift:
+            return cls(packed, panels)
+        levels = np.asarray(packed.numpy())[..., None].copy().view(np.int8)
+        return cls(packed, panels, lost=View.constant(how.shift * levels.sum((-3, -1), np.int32)))
 
 
 def contract(
@@ -47,13 +68,12 @@ def contract(
     macs = product([*writer.output.shape, *weights.shape[groups:-1]])
     levels = array is not None and data.dtype == "uint8"
     how = for_levels(machine, np.asarray(array)) if levels else for_floats(machine, weights)
-    if how.shift:
-        data, windows = padded(task, data, windows)
-        writer = _unshifted(writer, np.asarray(array), groups, how.shift)
     if how.element is not None:
         data = packed_data(task, how, data, static(weights.shape[-2]))
     if how.element or how.stored:
         weights = packed_weights(how, np.asarray(array))
+    if length := run_length(np.asarray(weights.numpy())) if how.may_run else 0:
+        how = replace(how, spare_registers=1)
     if all(window.size == 1 and not window.is_padded for window in windows):
         for axis, window in enumerate(windows, groups):
             data = data.slice(axis, -window.before, writer.output.shape[axis], window.step)
@@ -66,15 +86,15 @@ def contract(
     rows, panels = choose_tile(machine, extent, columns, depth, row_bytes, how, task.shares_weights)
     tiling = Tiling(windows, data.shape[groups:-1], extent, rows, few_rows(rows, panels))
     if tiling.needs_padded_copy:
-        data, tiling = pad_tiled_axis(task, Fused.copy(data), data.dtype, tiling, 0)
-    packed = _pack(task, weights, groups, panels)
+        data, tiling = pad_tiled_axis(task, Fused.copy(data), data.dtype, tiling, how.zero)
+    packed = _Weights.of(_pack(task, weights, groups, panels), panels, how, length)
 
     # A block of panels stays in the cache while all the rows pass.
     fitting = max(1, machine.cache_bytes // 2 // max(1, 4 * depth * panels.width))
     block = 1
     if isinstance(panels.count, int):
         block = math.ceil(panels.count / math.ceil(panels.count / fitting))
-    nest = _tiles(writer, data, packed, tiling, panels, how, block, array is not None)
+    nest = _tiles(writer, data, packed, tiling, how, block, array is not None)
     return replace(nest, macs=macs if isinstance(macs, int) else 0)
 
 
@@ -83,14 +103,14 @@ def _tiles(
     kernel: Kernel,
     writer: Writer,
     data: View,
-    packed: View,
+    weights: _Weights,
     tiling: Tiling,
-    panels: Panels,
     how: Product,
     block: int,
     constant_weights: bool,
 ) -> None:
     """The micro-kernel, and the loops over its tiles. `block` panels pass over the rows at once."""
+    packed, panels = weights.packed, weights.panels
     groups, rows = data.rank - len(tiling.windows) - 1, tiling.rows
     outer, depth = writer.output.shape[:-2], typical(product(packed.shape[groups + 1 : -1]))
     extents = [*outer[:groups], ceil_div(panels.count, block), *outer[groups:], tiling.count]
@@ -104,19 +124,10 @@ def _tiles(
             fetch = lookahead.start(kernel, [*group, first], [*position, tile], panel - first)
             undo = partial(_undone, kernel, sums, panels, how.total)
             for taps, reads in tiling.taps(kernel, position, tile, undo=undo):
-                for k in _steps(kernel, packed.shape[-2], how.unrolled):
-                    fetch()
-                    row_of_panel = [
-                        kernel.let(cast(word, how.total) if how.stored else word)
-                        for lane in range(0, panels.width, panels.lanes)
-                        for word in [
-                            kernel.load(packed, [*group, panel, *taps, k, lane], panels.lanes)
-                        ]
-                    ]
-                    for row, at in reads.items():
-                        value = kernel.let(_word(kernel, data, [*group, *at], k))
-                        for i, factor in enumerate(row_of_panel, row * panels.vectors):
-                            sums[i] = how.add(kernel, sums[i], factor, value)
+                sources = {row: [*group, *at] for row, at in reads.items()}
+                _Tap(kernel, data, sources, weights, [*group, panel, *taps], fetch).add_to(
+                    sums, how
+                )
             # Through memory, so that the fused operators are a loop and not a copy a register.
             results = kernel.scratch(rows * panels.width, how.total)
             for i in range(rows * panels.vectors):
@@ -128,23 +139,67 @@ def _tiles(
                     writer.write(kernel, [*group, *position, start + row, column], lanes, value)
 
 
-def _word(kernel: Kernel, data: View, row: Sequence[Expr], k: Expr) -> Expr:
-    if data.dtype == "uint8":
-        return bits_as("int32", kernel.load(data, [*row, 4 * k], 4))
-    return kernel.load(data, [*row, k])
+@dataclass(frozen=True)
+class _Tap:
+    """The products of one tap, for the `rows` of a tile that it applies to."""
 
+    kernel: Kernel
+    data: View
+    rows: dict[int, list[Expr]]
+    weights: _Weights
+    at: list[Expr]
+    fetch: Callable[[], None]
 
-def _unshifted(writer: Writer, weights: np.ndarray, groups: int, shift: int) -> Writer:
-    """A writer that first adds what shifting the data takes from each sum."""
-    lost = shift * weights.sum(axis=tuple(range(groups, weights.ndim - 1)), dtype=np.int32)
-    view = View.constant(lost).insert_axes(groups, writer.output.rank - lost.ndim)
-    fused = writer.fused
+    def add_to(self, sums: Registers, how: Product) -> None:
+        kernel, weights = self.kernel, self.weights
+        if weights.runs:
+            self._add_runs(sums, how, weights.runs)
+        else:
+            for k in _steps(kernel, weights.packed.shape[-2], how.unrolled):
+                self._step(sums, k, how)
+        for i, lost in self._for_each_sum(weights.lost) if weights.lost else ():
+            sums[i] = sums[i] + lost
 
-    def compute(kernel: Kernel, values: list[Expr]) -> Expr:
-        return fused.compute(kernel, [*values[1:-1], kernel.let(values[-1] + values[0])])
+    def _add_runs(self, sums: Registers, how: Product, runs: ByteRuns) -> None:
+        kernel, lanes = self.kernel, self.weights.panels.lanes
+        narrow = replace(how, add=lambda _, total, w, x: total + pmaddubsw(widen(x, lanes), w))
+        with kernel.loop(runs.flags.shape[-1]) as run:
+            flag = kernel.let(kernel.load(runs.flags, [*self.at, run]).astype("int64"))
+            with kernel.when(flag <= 0):
+                halves = kernel.registers(
+                    (max(self.rows) + 1) * self.weights.panels.vectors, 2 * lanes, 0, "int16"
+                )
+                starts = self._for_each_sum(runs.starts, run)
+                for i, start in starts:
+                    halves[i] = bits_as("int16", start)
+                with kernel.loop(runs.length, run * runs.length) as k:
+                    self._step(halves, k, narrow)
+                for i, _ in starts:
+                    sums[i] = sums[i] + add_halves(halves[i])
+            with kernel.when(flag > 0), kernel.loop(runs.length, run * runs.length) as k:
+                self._step(sums, k, how)
 
-    views = [view.broadcast(writer.output.shape), *fused.views]
-    return Writer(writer.output, replace(fused, views=views, compute=compute))
+    def _vectors(self, view: View, *index: Expr, dtype: str | None = None) -> list[Expr]:
+        kernel, panels = self.kernel, self.weights.panels
+        starts = range(0, panels.width, panels.lanes)
+        loads = (kernel.load(view, [*self.at, *index, lane], panels.lanes) for lane in starts)
+        return [kernel.let(cast(each, dtype or view.dtype)) for each in loads]
+
+    def _for_each_sum(self, view: View, *index: Expr) -> list[tuple[int, Expr]]:
+        vectors = self._vectors(view, *index)
+        return [pair for row in self.rows for pair in enumerate(vectors, row * len(vectors))]
+
+    def _step(self, sums: Registers, k: Expr, how: Product) -> None:
+        kernel = self.kernel
+        self.fetch()
+        factors = self._vectors(self.weights.packed, k, dtype=how.stored and how.total)
+        for row, at in self.rows.items():
+            if self.data.dtype == "uint8":
+                value = kernel.let(bits_as("int32", kernel.load(self.data, [*at, 4 * k], 4)))
+            else:
+                value = kernel.let(kernel.load(self.data, [*at, k]))
+            for i, factor in enumerate(factors, row * len(factors)):
+                sums[i] = how.add(kernel, sums[i], factor, value)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from itertools import groupby
 from tvm import tirx
 
 from tvm_prep.cpu.kernels.builder import Kernel, overlapped
-from tvm_prep.cpu.kernels.elementwise import copy_into, fill
+from tvm_prep.cpu.kernels.elementwise import fill
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
@@ -236,22 +236,6 @@ def pad_tiled_axis(
     unpadded = replace(window, before=window.before - before, after=0)
     windows, inputs = [*tiling.windows[:-1], unpadded], [*tiling.inputs[:-1], shape[axis]]
     return larger, replace(tiling, windows=windows, inputs=inputs)
-
-
-def padded(task: KernelTask, data: View, windows: Sequence[Window]) -> tuple[View, list[Window]]:
-    """The data with its padding stored as zeros, for a product in which no tap may be skipped."""
-    if not any(window.is_padded for window in windows):
-        return data, list(windows)
-    first, lanes = data.rank - len(windows) - 1, task.machine.lanes
-    shape = list(data.shape)
-    for axis, window in enumerate(windows, first):
-        shape[axis] = shape[axis] + (window.before + window.after)
-    inside = larger = dense_view(shape, data.dtype)
-    for axis, window in enumerate(windows, first):
-        inside = inside.slice(axis, window.before, data.shape[axis])
-    zeros = Fused([], lambda *_: tirx.const(0, data.dtype), ["fill 0"])
-    task.ahead("pad", larger, fill(Writer(larger, zeros), lanes), copy_into(inside, data, lanes))
-    return larger, [replace(window, before=0, after=0) for window in windows]
 
 
 def _inside(position: int, step: int, limit: int, count: int) -> range:

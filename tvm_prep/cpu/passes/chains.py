@@ -26,7 +26,7 @@ def chained(
     """The tensors to load, and the last node's value from those and then from `own`."""
     inner = {own, *(node.output for node in nodes)}
     read = [t for t in dict.fromkeys(t for node in nodes for t in node.inputs) if t not in inner]
-    # A scalar needs no load. But TVM would fold `x * 0` to 0 even where x is NaN, and refuses `x / 0`.
+    # A scalar needs no load. But TVM folds `x * 0` to 0 even for NaN, and refuses `x / 0`.
     known: dict[Tensor | None, Expr] = {
         t: tirx.const(value, t.dtype) for t in read if (value := scalar_in(view_of(t)))
     }

@@ -38,6 +38,12 @@ def _scatter_elements(sizes: Sizes, node: ir.Node) -> OutputShapes:
 def _scatter_nd(sizes: Sizes, node: ir.Node) -> OutputShapes:
     shape, (*rows, depth) = input_shape(sizes, node), input_shape(sizes, node, 1)
     if isinstance(depth, int):
+        given = input_shape(sizes, node, 2)[len(rows) :]
+        if len(given) == len(shape[depth:]):
+            shape[depth:] = [
+                sizes.equal(node, pair) for pair in zip(shape[depth:], given, strict=True)
+            ]
+            sizes.stretch(node, 0, shape)
         sizes.stretch(node, 2, [*rows, *shape[depth:]])
     return [shape]
 

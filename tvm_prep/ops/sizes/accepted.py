@@ -56,6 +56,19 @@ def meeting_pairs(sizes: Sizes) -> list[tuple[str, str]]:
     return pairs
 
 
+def namesakes(sizes: Sizes, families: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Dimensions of one name that stand in sizes which meet, and which are equal if those are."""
+    numbers = {family: 101 * n for n, family in enumerate(dict.fromkeys(families.values()), 2)}
+    value = _evaluator({name: numbers[family] for name, family in families.items()})
+    pairs = []
+    for a, b, _ in dict.fromkeys(sizes.meetings):
+        ours, theirs = ({symbol.name for symbol in root_symbols(size)} for size in (a, b))
+        if ours | theirs <= families.keys() and value(a) == value(b):
+            firsts: dict[str, str] = {}
+            pairs += [(firsts.setdefault(families[n], n), n) for n in sorted(ours | theirs)]
+    return pairs
+
+
 class AcceptedSizes:
     """It knows the conditions that the inputs' shapes decide. A call can still fail on others."""
 

@@ -38,8 +38,10 @@ class Sizes:
         """Sizes that must not be negative when a node runs, each with what is wrong if it is."""
         self.growing: dict[ir.Node, list[Shape]] = {}
         """Result shapes that may have more elements than a tensor can."""
+        self.joins: dict[Size, set[Size]] = {}
+        """Sizes that a broadcast makes at run time, each with those that it comes from."""
         self._equals: dict[Size, Size] = {}  # to the simpler size that each was checked to be
-        self._joins: dict[Size, set[Size]] = {}
+        self._checked: set[tuple[ir.Node, Size, Size]] = set()  # the same, by each node itself
 
     def shape(self, value: ir.Value | None) -> Shape | None:
         if value is None:
@@ -113,7 +115,7 @@ class Sizes:
         for axis, (size, wanted) in enumerate(
             zip(own, shape[len(shape) - len(own) :], strict=True)
         ):
-            if algebra.are_equal(size, wanted):
+            if algebra.are_equal(size, wanted) or (node, size, wanted) in self._checked:
                 continue
             if algebra.may_be_one(size):
                 self.repeated.add((node, index, axis))
@@ -142,6 +144,7 @@ class Sizes:
         chosen = min(dims, key=lambda dim: (not isinstance(dim, int), len(root_symbols(dim))))
         for dim in dims:
             self.require_equal(node, dim, chosen, "the shapes do not match")
+            self._checked.add((node, dim, chosen))
             if dim != chosen and node.graph is self.graph:
                 self.meetings.append((chosen, dim, True))
                 self._equals[dim] = chosen
@@ -156,13 +159,13 @@ class Sizes:
             if is_all or not self.algebra.may_be_one(dim):
                 return dim
         for dim in distinct:
-            if set(distinct) <= {dim, *self._joins.get(dim, ())}:
+            if set(distinct) <= {dim, *self.joins.get(dim, ())}:
                 return dim
         joined = distinct[0]
         for dim in distinct[1:]:
             joined = self.algebra.extent(self.algebra.if_equal(joined, 1, dim, joined), node.graph)
         if joined not in distinct:
-            self._joins[joined] = set(distinct).union(*(self._joins.get(d, ()) for d in distinct))
+            self.joins[joined] = set(distinct).union(*(self.joins.get(d, ()) for d in distinct))
         return self._equals.get(joined, joined)
 
 

@@ -92,7 +92,7 @@ def _softmax_ahead(around: Surroundings, shares: Tensor) -> tuple[Anchor, Aliase
 def _path_from_product(
     around: Surroundings, scores: Tensor, room: int = _MOST_SCORING_NODES
 ) -> list[Alias | Elementwise | Anchor] | None:
-    """A product, and the nodes that lead from it to `scores`. Each is the only reader of the last."""
+    """A product, and the nodes that lead from it to `scores`. Each alone reads the last."""
     node = around.makers.get(scores)
     if node is None or not room or not around.sole_reader(scores) or scores.dtype != "float32":
         return None
