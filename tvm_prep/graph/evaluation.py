@@ -170,9 +170,9 @@ def _in_numpy(node: ir.Node, arrays: list[np.ndarray]) -> np.ndarray | None:
     return None
 
 
-def for_onnxruntime(model: ir.Model) -> ir.Model:
+def for_onnxruntime(model: ir.Model, may_round: bool = False) -> ir.Model:
     """Exporters stamp the newest IR version, which ONNX Runtime may not know yet."""
-    model = with_exact_kernels(model)
+    model = with_exact_kernels(model, may_round)
     opsets = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
     needed = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
     version = min(model.ir_version, max(needed, 10))
@@ -194,7 +194,10 @@ def _with_weights_fed(model: ir.Model) -> tuple[ir.Model, dict[str, Any]]:
 
 
 def _onnxruntime_session(model: ir.Model, optimised: bool) -> Any:
-    view, level = for_onnxruntime(model), "ENABLE_ALL" if optimised else "DISABLE_ALL"
+    view, level = (
+        for_onnxruntime(model, may_round=optimised),
+        "ENABLE_ALL" if optimised else "DISABLE_ALL",
+    )
     if not is_large(model):
         return onnxruntime_session(ir.serde.serialize_model(view).SerializeToString(), level)
     with tempfile.TemporaryDirectory() as folder:

@@ -28,8 +28,11 @@ _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 _FIRST_OPSET_WITH_WHERE = 11  # and with Equal on every type
 
 
-def with_exact_kernels(model: ir.Model) -> ir.Model:
-    """A copy that means the same and keeps off those kernels; the model itself if it does."""
+def with_exact_kernels(model: ir.Model, may_round: bool = False) -> ir.Model:
+    """A copy that means the same and keeps off those kernels; the model itself if it does.
+
+    With `may_round`, the rounding that a model itself permits stays.
+    """
     trapping = _trapping_divisions(model)
     if not trapping and not any(
         _may_saturate(node) or _rounds_input(node) for node in model.graph.all_nodes()
@@ -40,7 +43,7 @@ def with_exact_kernels(model: ir.Model) -> ir.Model:
     for node in list(model.graph.all_nodes()):
         if node.outputs[0].name in trapping:
             _divide_safely(node, trapping[node.outputs[0].name])
-        elif _rounds_input(node):
+        elif _rounds_input(node) and not may_round:
             del node.attributes["accuracy_level"]
         elif _may_saturate(node):
             levels, zero = _FACTORS[node.domain, node.op_type][:2]

@@ -183,19 +183,19 @@ class _Tile:
     rows: Sequence[list[Expr]]
     dot: _ByteDot | None
 
-    def sum(self, totals: Scratch, first_row: Expr) -> None:
+    def sum(self, results: Scratch, first_row: Expr) -> None:
         kernel, packed, lanes = self.kernel, self.packed, self.packed.panels.lanes
-        places = [(first_row * _VECTORS + i) * lanes for i in range(len(self.rows) * _VECTORS)]
-        for place in places:
-            totals.write(place, widen(real(0), lanes))
+        totals = kernel.registers(count := len(self.rows) * _VECTORS, lanes, 0)
         with kernel.loop(packed.runs) as run:
             self._fetch_ahead(run)
             sums = self._on_bytes(run, self.dot) if self.dot else self._on_floats(run)
             for vector in range(_VECTORS):
                 scale, zero = packed.scale_and_zero(kernel, self.panel, run, vector * lanes, lanes)
-                for i, row in zip(range(vector, len(places), _VECTORS), self.rows, strict=True):
+                for i, row in zip(range(vector, count, _VECTORS), self.rows, strict=True):
                     value = self._unrounded(sums[i], row, run, zero) if self.dot else sums[i]
-                    totals.write(places[i], value * scale + totals.read(places[i], lanes))
+                    totals[i] = value * scale + totals[i]
+        for i in range(count):
+            results.write((first_row * _VECTORS + i) * lanes, totals[i])
 
     def _fetch_ahead(self, run: Expr) -> None:
         """One row waits for nothing but memory."""

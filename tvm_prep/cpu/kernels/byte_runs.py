@@ -22,8 +22,8 @@ class ByteRuns:
     length: int
     starts: View
     """`[..., run, lane]`, as words of two int16."""
-    flags: View
-    """`[..., run]`"""
+    steps: View
+    """`[..., run]`: the length, or 0 where a run is flagged."""
 
 
 def _by_run(words: np.ndarray, length: int) -> np.ndarray:
@@ -61,5 +61,7 @@ def plan_runs(packed: np.ndarray, length: int) -> tuple[ByteRuns, np.ndarray]:
     flags = _too_large(runs)
     taken = np.where(flags[..., None, None], 0, _totals(runs)).astype(np.int32) * SHIFT
     starts = (-taken).astype(np.int16).view(np.int32)[..., 0]
-    found = ByteRuns(length, View.constant(starts), View.constant(flags.view(np.uint8)))
+    found = ByteRuns(
+        length, View.constant(starts), View.constant(np.where(flags, 0, length).astype(np.uint8))
+    )
     return found, taken.sum(axis=(-3, -1), dtype=np.int32)

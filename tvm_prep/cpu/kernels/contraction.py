@@ -163,20 +163,21 @@ class _Tap:
     def _add_runs(self, sums: Registers, how: Product, runs: ByteRuns) -> None:
         kernel, lanes = self.kernel, self.weights.panels.lanes
         narrow = replace(how, add=lambda _, total, w, x: total + pmaddubsw(widen(x, lanes), w))
-        with kernel.loop(runs.flags.shape[-1]) as run:
-            flag = kernel.let(kernel.load(runs.flags, [*self.at, run]).astype("int64"))
-            with kernel.when(flag <= 0):
+        with kernel.loop(runs.steps.shape[-1]) as run:
+            # With a count that it knew, LLVM would unroll the steps and run out of registers.
+            steps = kernel.let(kernel.load(runs.steps, [*self.at, run]).astype("int64"))
+            with kernel.when(steps > 0):
                 halves = kernel.registers(
                     (max(self.rows) + 1) * self.weights.panels.vectors, 2 * lanes, 0, "int16"
                 )
                 starts = self._for_each_sum(runs.starts, run)
                 for i, start in starts:
                     halves[i] = bits_as("int16", start)
-                with kernel.loop(runs.length, run * runs.length) as k:
+                with kernel.loop(steps, run * runs.length) as k:
                     self._step(halves, k, narrow)
                 for i, _ in starts:
                     sums[i] = sums[i] + add_halves(halves[i])
-            with kernel.when(flag > 0), kernel.loop(runs.length, run * runs.length) as k:
+            with kernel.when(steps <= 0), kernel.loop(runs.length, run * runs.length) as k:
                 self._step(sums, k, how)
 
     def _vectors(self, view: View, *index: Expr, dtype: str | None = None) -> list[Expr]:

@@ -200,4 +200,4 @@ def _operator(value: Any) -> str:
     is_loops = isinstance(value.op, tvm.ir.Op) and value.op.name == "relax.call_tir"
     callee = value.args[0] if is_loops else value.op
     name = getattr(callee, "name_hint", None) or getattr(callee, "name", "call")
-    return str(name).removeprefix("relax.").rstrip("0123456789")
+    return str(name).removeprefix("relax.").removeprefix("tir_").rstrip("0123456789")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from tvm_prep.graph.nodes import attribute, constant, operand, required
+from tvm_prep.graph.nodes import attribute, constant, dims_of, operand, required
 from tvm_prep.ops.families.common import input_shape
 from tvm_prep.ops.families.products import attention_cost, matmul_shape, product_cost
 from tvm_prep.ops.families.recurrent import recurrence_cost
@@ -27,6 +27,15 @@ BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 NARROW_LEVELS = (*BYTES, ir.DataType.INT4, ir.DataType.UINT4)
 # Those that ONNX Runtime takes, which runs the prepared graph.
 BLOCK_SIZES = (16, 32, 64, 128, 256)
+
+
+def rounding_fault(node: ir.Node) -> str | None:
+    """Only the last step of quantising is converted. The rules spell out what comes before."""
+    x, scale, zero = required(node, 0), constant(node.inputs[1]), operand(node, 2)
+    is_plain = x.dtype == ir.DataType.FLOAT and not node.attributes and not node.domain
+    if not is_plain or scale is None or scale.shape or scale != 1:
+        return "a scale, or data that is not float32"
+    return None if zero and zero.dtype in BYTES and dims_of(zero) == [] else "its zero point"
 
 
 def integer_product_fault(node: ir.Node) -> str | None:
@@ -94,7 +103,16 @@ _REWRITTEN = replace(
     _QUANTISED, refusal="only the forms that are rewritten are known to round as the standard does"
 )
 
-define("QuantizeLinear", replace(_REWRITTEN, rounding_scale=1))
+define(
+    "QuantizeLinear",
+    replace(
+        _QUANTISED,
+        converted=always,
+        refuses=[rounding_fault],
+        rounding_scale=1,
+        traits=Trait.QUANTISED | Trait.KEEPS_TYPES,
+    ),
+)
 define("DequantizeLinear DynamicQuantizeLinear", _REWRITTEN)
 _INTEGER = replace(_QUANTISED, converted=always, refuses=[integer_product_fault])
 define("MatMulInteger", replace(_INTEGER, cost=product_cost, shape=matmul_shape))

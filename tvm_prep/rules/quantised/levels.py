@@ -5,7 +5,9 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import constant
+from tvm_prep.ops.families.quantised import BYTES
 from tvm_prep.rules.expansion import Call
+from tvm_prep.rules.rule import keeps_whole
 
 # In the `meta` of a Cast that loses nothing, since its input is whole and within range.
 LOSSLESS = "tvm_prep.lossless"
@@ -65,6 +67,9 @@ def saturated(
         call.model.opset_imports[""] >= _FIRST_OPSET_WITH_WIDTH.get(dtype.bitwidth, 1e9),
         "the model's opset lacks integers of this width",
     )
+    is_byte = dtype in BYTES and (zero is None or (zero.dtype == dtype and call.shape(zero) == []))
+    if keeps_whole(call.model) and is_byte:
+        return call.op("QuantizeLinear", steps, 1.0, zero or np.zeros((), dtype.numpy()))
     levels = call.op("Round", steps)
     if zero is not None and not is_zero(zero):
         levels = call.op("Add", levels, call.cast(zero))

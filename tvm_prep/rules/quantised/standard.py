@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import attribute, is_used, made_by, required
-from tvm_prep.ops.families.quantised import BYTES, integer_product_fault
+from tvm_prep.ops.families.quantised import BYTES, integer_product_fault, rounding_fault
 from tvm_prep.ops.record import MICROSOFT
 from tvm_prep.rules.expansion import FLOAT, Call, Expansions, expand_all
 from tvm_prep.rules.quantised import qdq
@@ -74,6 +74,7 @@ def _spread(call: Call, x: ir.Value, parameter: ir.Value | None) -> Any:
     "QuantizeLinear", reads="axis block_size output_dtype precision saturate", domains=_BOTH
 )
 def _quantize(call: Call) -> Replacement:
+    call.leave_to_its_kernel(rounding_fault)
     x, scale, zero = call.operands(3)
     call.require(
         call.get("precision", 0) in (0, FLOAT), "it divides in another precision than float32"

@@ -11,12 +11,31 @@ from tvm_prep.cpu.kernels.blocks import block_matmul, block_rows
 from tvm_prep.cpu.kernels.convolution import integer_conv
 from tvm_prep.cpu.kernels.matmul import integer_matmul
 from tvm_prep.cpu.kernels.sliding import Window
+from tvm_prep.cpu.kernels.vector_math import real
 from tvm_prep.cpu.tir_sizes import Expr
-from tvm_prep.graph.nodes import attribute, constant, operand
+from tvm_prep.graph.nodes import attribute, constant, dtype_of, operand
 from tvm_prep.ops.families.quantised import block_operands, block_size, unpacked
 from tvm_prep.runtime.tvm_tensors import to_tensor
 from tvm_prep.to_relax.conversions.table import converts
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
+
+
+@converts("QuantizeLinear")
+def _to_levels(code: Emitter, node: ir.Node) -> RelaxExpr:
+    """Round, add the zero point and clamp, in the form for which CPUs have saturating packs."""
+    dtype = str(dtype_of(node.outputs[0]))
+    low, high = (tirx.const(end, "int32") for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+
+    def element(index: Sequence[Expr], steps: Any, zero: Any) -> Expr:
+        # Beyond these it saturates anyway. NaN goes to the lowest level, as in ONNX Runtime.
+        bounded = tirx.Select(steps(*index) > real(-512), steps(*index), real(-512))
+        level = tirx.nearbyint(tirx.min(bounded, real(512))).astype("int32") + zero().astype(
+            "int32"
+        )
+        return tirx.max(tirx.min(level, high), low).astype(dtype)
+
+    operands = code.operand(node, 0), code.operand(node, 2)
+    return code.compute("quantise", code.shape(node.outputs[0]), element, *operands)
 
 
 def _centred_weights(node: ir.Node) -> RelaxExpr:
