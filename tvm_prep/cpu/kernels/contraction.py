@@ -14,10 +14,9 @@ from functools import partial
 import numpy as np
 from tvm import tirx
 
-from tvm_prep.cpu.expressions import cast, widen
+from tvm_prep.cpu.expressions import cast
 from tvm_prep.cpu.kernels.builder import Kernel, Registers
-from tvm_prep.cpu.kernels.byte_runs import ByteRuns, plan_runs, run_length
-from tvm_prep.cpu.kernels.instructions import add_halves, bits_as, pmaddubsw
+from tvm_prep.cpu.kernels.instructions import bits_as
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.products import (
     Product,
@@ -42,15 +41,11 @@ class _Weights:
     packed: View
     """`[g, panel, taps, k, lane]`"""
     panels: Panels
-    runs: ByteRuns | None = None
     lost: View | None = None
     """`[g, panel, taps, lane]`: what a shift of the data takes from the sum of each tap."""
 
     @classmethod
-    def of(cls, packed: View, panels: Panels, how: Product, run: int) -> "_Weights":
-        if run:
-            runs, lost = plan_runs(np.asarray(packed.numpy()), run)
-            return cls(packed, panels, runs, View.constant(lost))
+    def of(cls, packed: View, panels: Panels, how: Product) -> "_Weights":
         if not how.shift:
             return cls(packed, panels)
         levels = np.asarray(packed.numpy())[..., None].copy().view(np.int8)
@@ -72,8 +67,6 @@ def contract(
         data = packed_data(task, how, data, static(weights.shape[-2]))
     if how.element or how.stored:
         weights = packed_weights(how, np.asarray(array))
-    if length := run_length(np.asarray(weights.numpy())) if how.may_run else 0:
-        how = replace(how, spare_registers=1)
     if all(window.size == 1 and not window.is_padded for window in windows):
         for axis, window in enumerate(windows, groups):
             data = data.slice(axis, -window.before, writer.output.shape[axis], window.step)
@@ -87,7 +80,7 @@ def contract(
     tiling = Tiling(windows, data.shape[groups:-1], extent, rows, few_rows(rows, panels))
     if tiling.needs_padded_copy:
         data, tiling = pad_tiled_axis(task, Fused.copy(data), data.dtype, tiling, how.zero)
-    packed = _Weights.of(_pack(task, weights, groups, panels), panels, how, length)
+    packed = _Weights.of(_pack(task, weights, groups, panels), panels, how)
 
     # A block of panels stays in the cache while all the rows pass.
     fitting = max(1, machine.cache_bytes // 2 // max(1, 4 * depth * panels.width))
@@ -151,44 +144,18 @@ class _Tap:
     fetch: Callable[[], None]
 
     def add_to(self, sums: Registers, how: Product) -> None:
-        kernel, weights = self.kernel, self.weights
-        if weights.runs:
-            self._add_runs(sums, how, weights.runs)
-        else:
-            for k in _steps(kernel, weights.packed.shape[-2], how.unrolled):
-                self._step(sums, k, how)
-        for i, lost in self._for_each_sum(weights.lost) if weights.lost else ():
-            sums[i] = sums[i] + lost
-
-    def _add_runs(self, sums: Registers, how: Product, runs: ByteRuns) -> None:
-        kernel, lanes = self.kernel, self.weights.panels.lanes
-        narrow = replace(how, add=lambda _, total, w, x: total + pmaddubsw(widen(x, lanes), w))
-        with kernel.loop(runs.steps.shape[-1]) as run:
-            # With a count that it knew, LLVM would unroll the steps and run out of registers.
-            steps = kernel.let(kernel.load(runs.steps, [*self.at, run]).astype("int64"))
-            with kernel.when(steps > 0):
-                halves = kernel.registers(
-                    (max(self.rows) + 1) * self.weights.panels.vectors, 2 * lanes, 0, "int16"
-                )
-                starts = self._for_each_sum(runs.starts, run)
-                for i, start in starts:
-                    halves[i] = bits_as("int16", start)
-                with kernel.loop(steps, run * runs.length) as k:
-                    self._step(halves, k, narrow)
-                for i, _ in starts:
-                    sums[i] = sums[i] + add_halves(halves[i])
-            with kernel.when(steps <= 0), kernel.loop(runs.length, run * runs.length) as k:
-                self._step(sums, k, how)
+        for k in _steps(self.kernel, self.weights.packed.shape[-2], how.unrolled):
+            self._step(sums, k, how)
+        lost = self._vectors(self.weights.lost) if self.weights.lost else []
+        for row in self.rows:
+            for i, vector in enumerate(lost, row * len(lost)):
+                sums[i] = sums[i] + vector
 
     def _vectors(self, view: View, *index: Expr, dtype: str | None = None) -> list[Expr]:
         kernel, panels = self.kernel, self.weights.panels
         starts = range(0, panels.width, panels.lanes)
         loads = (kernel.load(view, [*self.at, *index, lane], panels.lanes) for lane in starts)
         return [kernel.let(cast(each, dtype or view.dtype)) for each in loads]
-
-    def _for_each_sum(self, view: View, *index: Expr) -> list[tuple[int, Expr]]:
-        vectors = self._vectors(view, *index)
-        return [pair for row in self.rows for pair in enumerate(vectors, row * len(vectors))]
 
     def _step(self, sums: Registers, k: Expr, how: Product) -> None:
         kernel = self.kernel

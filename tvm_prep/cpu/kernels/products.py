@@ -47,7 +47,7 @@ class Product:
     spare_registers: int = 0
     unrolled: int = 1  # steps in one pass of the loop, where its own instructions would show
     full_vectors: bool = False  # the instruction has no narrower form
-    may_run: bool = False  # whether `byte_runs` applies
+    multiplies: int = 1  # instructions of a step that need the units which an FMA does
     shift: int = 0  # what is taken from the data to make it fit `element`
     stored: str | None = None  # a narrower type of the weights, which a load widens
 
@@ -90,7 +90,7 @@ def for_levels(machine: Machine, weights: np.ndarray) -> Product:
             lambda _, total, w, x: total + add_halves(pmaddubsw(widen(x, lanes), w)),
             spare_registers=2,
             unrolled=2,
-            may_run=True,
+            multiplies=2,
         )
     if machine.pair_dot:
         return on_bytes(

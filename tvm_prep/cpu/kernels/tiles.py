@@ -111,7 +111,7 @@ def choose_tile(
         panel_bytes = 4 * lanes * vectors
         streamed = panel_bytes * depth * math.ceil(needed / vectors) > _L1_BYTES // 2
         step = max(
-            rows * vectors / _FMAS_PER_CYCLE,
+            how.multiplies * rows * vectors / _FMAS_PER_CYCLE,
             (rows + vectors) / _LOADS_PER_CYCLE,
             rows / _BROADCASTS_PER_CYCLE,
             panel_bytes / _L2_BYTES_PER_CYCLE if streamed else 0,
