@@ -62,7 +62,8 @@ bench: $(READY) $(EXPORT_READY) ## Check and time real models beside their peers
 	run benchmarks.bench --threads $(THREADS) $(ARGS) $(MODELS); \
 	run benchmarks.open_sizes --threads $(THREADS) $(MODELS); \
 	run benchmarks.startup $(MODELS); \
-	$(if $(MODELS),,run benchmarks.footprint; run benchmarks.clients;) exit $$missed
+	$(if $(MODELS),,run benchmarks.decoders --threads $(THREADS); run benchmarks.footprint; \
+	 run benchmarks.clients;) exit $$missed
 
 fuzz: $(READY) ## Compare with ONNX Runtime on 3,000 new random graphs; takes ARGS
 	$(BIN)/python -m tests.fuzz $(ARGS)

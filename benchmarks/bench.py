@@ -17,7 +17,14 @@ import numpy as np
 import tvm_prep
 from benchmarks import results as reporting
 from benchmarks.engines import SAMPLE_SEED, UNSEEN_SEED, detection_error, relative_error
-from benchmarks.models import BLANK, DYNAMIC_MODELS, MODELS, STATIC_MODELS, UnavailableError
+from benchmarks.models import (
+    BLANK,
+    DYNAMIC_MODELS,
+    MODELS,
+    QUANTISED_MODELS,
+    STATIC_MODELS,
+    UnavailableError,
+)
 from benchmarks.results import WRAPPER, Result
 from tvm_prep.cli.timing.comparison import ONNX_RUNTIME, OURS, started, time_in_turns
 
@@ -36,7 +43,10 @@ def measure(name: str, thread_counts: list[int], rounds: int, seconds: float) ->
     error_of = detection_error if detects else relative_error
     with tempfile.TemporaryDirectory() as folder:
         compiled.save(bundle := Path(folder, "bundle"))
-        for threads in thread_counts if name in STATIC_MODELS else thread_counts[:1]:
+        sizes = sum(file.stat().st_size for file in bundle.iterdir()), path.stat().st_size
+        for threads in (
+            thread_counts if name in STATIC_MODELS | QUANTISED_MODELS else thread_counts[:1]
+        ):
             wrapped = name in STATIC_MODELS and threads == thread_counts[0]
             more = {WRAPPER: ("benchmarks.engines:named_wrapper", name)} if wrapped else {}
             with started(bundle, path, feeds, threads, more) as engines:
@@ -47,13 +57,17 @@ def measure(name: str, thread_counts: list[int], rounds: int, seconds: float) ->
                     errors += [
                         error_of(engines[ours].run(unseen), expected) for ours in (OURS, *more)
                     ]
-            yield Result(name, threads, compile_seconds, timings, max(errors), len(macs), *shares)
+            yield Result(
+                name, threads, compile_seconds, timings, max(errors), len(macs), *shares, *sizes
+            )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", help=f"default: {' '.join(MODELS)}")
-    parser.add_argument("--threads", default="1,2", help="further counts are for static models")
+    parser.add_argument(
+        "--threads", default="1,2", help="further counts are for static and quantised models"
+    )
     parser.add_argument("--rounds", type=int, default=7, help="turns that each engine gets")
     parser.add_argument("--seconds", type=float, default=0.15, help="length of a turn")
     given = parser.parse_args()

@@ -22,9 +22,10 @@ MAX_WRAPPER_RATIO = MAX_MEMORY_RATIO = 1.2
 GROUPS = {
     "static models": (STATIC_MODELS, 0.85, 1.1),
     "other families": (OTHER_FAMILIES, 1.0, 1.5),
+    "quantised models": (QUANTISED_MODELS, 0.9, 1.1),
 }
 MAX_RUNTIME_RATIO = dict.fromkeys(DYNAMIC_MODELS, 1.5)
-MAX_RUNTIME_RATIO |= dict.fromkeys(("faster_rcnn", "piper", "minilm_int8"), 1.1)
+MAX_RUNTIME_RATIO |= dict.fromkeys(("faster_rcnn", "piper"), 1.1)
 
 COLUMNS = {
     "Model": "",
@@ -38,6 +39,7 @@ COLUMNS = {
     "Memory / ORT": "Our process's peak resident size over ONNX Runtime's.",
     "Error": "The largest error on unseen inputs, as a share of the output's largest value.",
     "Compile s": "The time of `compile`, verification included.",
+    "Bundle / file": "The size of the bundle over that of the ONNX file.",
     "Stages": "How many stages the model runs as.",
     "MACs in TVM": "The share of the multiply-accumulates that compiled code does.",
     "Time on host": "The share of a call's time that host stages take.",
@@ -55,6 +57,8 @@ class Result:
     stages: int
     tvm_share: float
     host_share: float
+    bundle_bytes: int
+    file_bytes: int
 
     def over(self, *peers: str) -> float:
         times = [self.timings[peer].median for peer in peers if peer in self.timings]
@@ -80,6 +84,7 @@ class Result:
             f"{self.memory_ratio:.2f}",
             f"{self.error:.0e}",
             f"{self.compile_seconds:.0f}",
+            f"{self.bundle_bytes / self.file_bytes:.2f}",
             str(self.stages),
             f"{self.tvm_share:.0%}",
             f"{self.host_share:.0%}",
@@ -126,6 +131,8 @@ def missed_limits(results: list[Result]) -> list[str]:
             figures.append(
                 ("time / ORT", result.over(ONNX_RUNTIME), MAX_RUNTIME_RATIO[result.model])
             )
+        if result.model in QUANTISED_MODELS:
+            figures.append(("bundle bytes", result.bundle_bytes, 2 * result.file_bytes + 1e6))
         if WRAPPER in result.timings:
             figures.append(("wrapper / bundle", 1 / result.over(WRAPPER), MAX_WRAPPER_RATIO))
         checks += [

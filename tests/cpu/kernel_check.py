@@ -14,8 +14,10 @@ from tvm_prep.cpu.target import Machine, resolve_target
 
 def model_of(inputs, body, weights=None, outputs="y", opset=18):
     """`weights` maps a name to an array, or to the shape of a random one."""
+    vendor = ', "com.microsoft" : 1' * ("com.microsoft" in body)
     model = onnx.parser.parse_model(
-        f'<ir_version: 9, opset_import: ["" : {opset}]> g ({inputs}) => ({outputs}) {{ {body} }}'
+        f'<ir_version: 9, opset_import: ["" : {opset}{vendor}]>'
+        f" g ({inputs}) => ({outputs}) {{ {body} }}"
     )
     random = np.random.default_rng(0)
     for name, value in (weights or {}).items():
@@ -88,3 +90,14 @@ def targets_that_run_here():
         name for name, lanes in (("x86-64-v3", 8), ("x86-64-v2", 4)) if lanes < native.lanes
     ]
     return ["native", *narrower]
+
+
+def bundled_kernels(compiled):
+    """The kinds of kernel in a compiled model."""
+    stages = compiled._contents.manifest.variants[0].stages
+    return {name.rstrip("0123456789") for stage in stages for name in stage.kernels}
+
+
+def weight_bytes(model):
+    files = tvm_prep.compile(model, split="never")._contents.files
+    return sum(data.size for name, data in files.items() if name.startswith("weights"))

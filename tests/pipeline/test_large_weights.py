@@ -9,7 +9,8 @@ from tests.support import run_tvm
 from tvm_prep import InvalidModelError
 from tvm_prep.graph.writing import LARGE_WEIGHT
 
-WEIGHT, BIAS, X = normal(0, 256, LARGE_WEIGHT // 256), normal(1, 1024), normal(2, 2, 256)
+WEIGHT, BIAS, X = normal(0, 256, 1024), normal(1, 1024), normal(2, 2, 256)
+assert WEIGHT.size >= LARGE_WEIGHT
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import tvm_prep
 from benchmarks.engines import SAMPLE_SEED, UNSEEN_SEED, onnxruntime_runner, relative_error
+from tests.cpu.kernel_check import bundled_kernels
 from tests.pipeline.test_real_models import fetched
 from tests.support import noise, operators, parse
 from tvm_prep.graph.evaluation import HostModel
@@ -66,6 +67,7 @@ def assert_compiles_whole(model, within):
     feeds = noise(model, seed=9)
     expected = HostModel(ir.serde.deserialize_model(model)).run(feeds)
     assert relative_error(compiled.run(None, feeds), expected) <= within
+    return compiled
 
 
 @pytest.mark.parametrize(("form", "marker"), [("QDQ", "Conv"), ("QOperator", "QLinearConv")])
@@ -81,7 +83,9 @@ def test_static(form, marker, activations, per_channel, tmp_path):
     )
     model = onnx.load(tmp_path / "model.onnx")
     assert operators(model)[marker] == 3
-    assert_compiles_whole(model, within=0.03)  # a few levels of the output
+    compiled = assert_compiles_whole(model, within=0.03)  # a few levels of the output
+    kinds = bundled_kernels(compiled)
+    assert {"integer_conv", "integer_matmul"} <= kinds and not {"conv", "matmul"} & kinds
 
 
 @pytest.mark.parametrize("vendor", [False, True])
@@ -110,11 +114,13 @@ def test_dynamic(tmp_path):
 )
 def test_four_bit_weights(form, marker):
     quantiser = MatMulNBitsQuantizer(
-        cnn(), block_size=16, accuracy_level=4, quant_format=quantization.QuantFormat[form]
+        cnn(), block_size=16, accuracy_level=1, quant_format=quantization.QuantFormat[form]
     )
     quantiser.process()
     assert marker in operators(quantiser.model.model)
-    assert_compiles_whole(quantiser.model.model, within=1e-4)
+    assert "block_matmul" in bundled_kernels(
+        assert_compiles_whole(quantiser.model.model, within=1e-4)
+    )
 
 
 def test_only_a_quantised_lstm_stays_on_the_host(tmp_path):

@@ -48,15 +48,18 @@ class Formula:
         names = [item for item in walk(expr, into_loads) if isinstance(item, tirx.Var)]
         return {i for i, axis in enumerate(self.axes) if any(map(axis.same_as, names))}
 
-    def reads_rows(self) -> bool:
-        """Whether this is a Gather from a matrix on its first axis: `table[indices[i], j]`."""
+    def row_lookup(self) -> str | None:
+        """How `table[indices[i], j]` takes a negative index: "wraps" or "refuses". Else None."""
         if not isinstance(self.value, Load) or len(self.value.indices) != 2:
-            return False
+            return None
         (row, column), (*outer, last) = self.value.indices, self.axes
-        if not isinstance(row, tirx.Select) or not column.same_as(last):
-            return False
-        at = row.false_value.value if isinstance(row.false_value, tirx.Cast) else row.false_value
-        return isinstance(at, Load) and all(map(lambda a, b: a.same_as(b), at.indices, outer))
+        wraps = isinstance(row, tirx.Select)
+        row = row.false_value if wraps else row
+        row = row.value if isinstance(row, tirx.Cast) else row
+        if not isinstance(row, Load) or len(row.indices) != len(outer) or not column.same_as(last):
+            return None
+        is_in_order = all(a.same_as(b) for a, b in zip(row.indices, outer, strict=True))
+        return ("wraps" if wraps else "refuses") if is_in_order else None
 
     def access(self, load: Any) -> Access | None:
         """The load as a strided view, if it is one."""

@@ -45,6 +45,7 @@ REWRITES = (
     drop_idle_moves,
     softmax.fuse_log_softmax,
     softmax.precise_log_softmax,
+    softmax.zero_rows_after_product,
     precision.compute_in_float32,
     elementwise.sum_to_adds,
     elementwise.match_pow_types,

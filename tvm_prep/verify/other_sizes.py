@@ -47,6 +47,7 @@ def size_probes(request: Request, accepted: AcceptedSizes, sample: Feeds) -> lis
         ("odd", accepted.in_range(odd)),
         ("odd", accepted.nearest(odd)),
         ("larger", accepted.nearest(larger)),
+        *(("odd", accepted.in_range(sizes)) for sizes in _with_totals(request, own, odd, leading)),
     ]
     most, tried, probes = max(4 * _elements(request, own), _MOST_ELEMENTS), [own], []
     for kind, sizes in candidates:
@@ -63,6 +64,23 @@ def size_probes(request: Request, accepted: AcceptedSizes, sample: Feeds) -> lis
             is_doubtful = accepted.nearest(sizes) != sizes
             probes.append(Probe(name, {**sample, **resized}, may_be_refused=is_doubtful))
     return probes
+
+
+def _with_totals(
+    request: Request, own: Mapping[str, int], wanted: Mapping[str, int], leading: set[str]
+) -> Iterator[dict[str, int]]:
+    """The wanted sizes, but with one that is the sum of two others as it is in the samples.
+
+    A decoder's mask covers its cache and its new tokens, and no shape says so.
+    """
+    family = {name: request.open_sizes[name].family for name in own if name not in leading}
+    firsts = {found: name for name, found in reversed(family.items())}
+    seen = [own, *map(request.sizes_in, request.samples)]
+    for total in firsts.values() if len(firsts) == 3 else ():
+        parts = [name for name in firsts.values() if name != total]
+        if all(sizes[total] == sum(sizes[name] for name in parts) for sizes in seen):
+            chosen = {**wanted, total: sum(wanted[name] for name in parts)}
+            yield {name: chosen[firsts[family[name]] if name in family else name] for name in own}
 
 
 def leading_symbols(request: Request) -> set[str]:

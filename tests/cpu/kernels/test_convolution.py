@@ -70,7 +70,7 @@ def test_weights_given_at_run_time(operator, case):
 def test_sizes_known_only_at_run_time(operator, case):
     sizes = [{"n": 1, "h": 1, "w": 1}, {"n": 3, "h": 6, "w": 29}, {"n": 0, "h": 2, "w": 2}]
     model = convolution(operator, *case)
-    assert any(name.startswith("conv") for name in kernels(model))
+    assert any(name.startswith(("conv", "depthwise")) for name in kernels(model))
     check(model, sizes=sizes)
 
 

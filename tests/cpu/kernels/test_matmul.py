@@ -43,7 +43,7 @@ def test_attention_of_any_length():
     body = """t = Transpose<perm=[0,2,1]>(k)  s = MatMul(q, t)  p = Softmax(s)  o = MatMul(p, k)
               y = MatMul(o, w)"""
     model = model_of("float[2,n,8] q, float[2,n,8] k", body, {"w": (8, 40)})
-    assert kernels(model).count("matmul") == 3
+    assert kernels(model) == ["attention", "matmul"]
     check(model, sizes=[{"n": 1}, {"n": 16}, {"n": 83}])
 
 

@@ -1,4 +1,4 @@
-"""Winograd, integer and bfloat16 kernels: each against the plain float32 answer."""
+"""Winograd, float16 and bfloat16 kernels: each against the plain float32 answer."""
 
 from dataclasses import replace
 
@@ -7,11 +7,19 @@ import pytest
 from tvm.relax.frontend.onnx import from_onnx
 
 import tvm_prep
-from tests.cpu.kernel_check import check, expected, kernels, model_of, noise, targets_that_run_here
+from tests.cpu.kernel_check import (
+    check,
+    expected,
+    kernels,
+    model_of,
+    noise,
+    targets_that_run_here,
+    weight_bytes,
+)
+from tests.routes import bundle
 from tvm_prep.cpu.build import build
 from tvm_prep.cpu.kernels import winograd
 from tvm_prep.cpu.target import Machine, resolve_target
-from tvm_prep.pipeline.stage_builder import StageBuilder
 
 RANDOM = np.random.default_rng(0)
 
@@ -73,51 +81,6 @@ def test_winograd_gives_way_to_a_tolerance_that_it_misses():
     np.testing.assert_allclose(compiled.run(None, feeds)[0], expected(model, feeds)[0], atol=1e-4)
 
 
-def integer_product(rows, depth, columns, largest):
-    weights = RANDOM.integers(-largest - 1, largest + 1, (depth, columns)).astype(np.int32)
-    weights[:, 0] = largest  # Pairs of these saturate the instruction for bytes.
-    model = model_of(
-        f"uint8[{rows},{depth}] x", "c = Cast<to=6>(x) y = MatMul(c, w)", {"w": weights}
-    )
-    levels = RANDOM.integers(0, 256, (rows, depth)).astype(np.uint8)
-    levels[0] = 255
-    return model, {"x": levels}
-
-
-def run_on(machine, model, feeds):
-    builder = StageBuilder(resolve_target("native"))
-    builder._machine = machine
-    return builder.runner(tvm_prep.prepare(model).stages[0].graph)(feeds)[0]
-
-
-@pytest.mark.parametrize("shape", [(7, 1, 3), (5, 67, 21), (13, 1536, 40)])
-@pytest.mark.parametrize("largest", [127, 254])
-def test_integer_products_are_exact(shape, largest):
-    model, feeds = integer_product(*shape, largest)
-    assert "matmul_int" in kernels(model)
-    for target in targets_that_run_here():
-        check(model, target, feeds=feeds)
-    portable = replace(Machine.of(resolve_target("native")), byte_dot=False, pair_dot=False)
-    np.testing.assert_array_equal(run_on(portable, model, feeds), expected(model, feeds)[0])
-
-
-@pytest.mark.parametrize(
-    ("cpu", "precision", "instruction"),
-    [
-        ("znver4", "int8", "vpdpbusd"),
-        ("alderlake", "int8", "vpdpbusd"),
-        ("skylake-avx512", "int8", "vpmaddwd"),
-        ("znver4", "bfloat16", "vdpbf16ps"),
-    ],
-)
-def test_targets_get_their_own_instructions(cpu, precision, instruction):
-    target = resolve_target({"mtriple": "x86_64-linux-gnu", "mcpu": cpu})
-    model = integer_product(9, 66, 40, 127)[0] if precision == "int8" else convolution("1,5,9,9")
-    machine = replace(Machine.of(target), bfloat16=precision == "bfloat16")
-    parts = build(from_onnx(model), target, machine, "stage", 1).kernels
-    assert instruction in "".join(part.inspect_source("asm") for part in parts)
-
-
 @pytest.mark.parametrize("depth", [5, 32])
 def test_bfloat16_rounds_the_factors_and_nothing_else(depth):
     from ml_dtypes import bfloat16
@@ -135,3 +98,19 @@ def test_bfloat16_rounds_the_factors_and_nothing_else(depth):
     worst = compiled.report.verification.worst("compiled code")
     assert 1e-4 < worst.error / worst.largest < 2e-2
     assert "bfloat16" in compiled.report.notes[0]
+
+
+def test_a_target_with_bfloat16_gets_its_instruction():
+    target = resolve_target({"mtriple": "x86_64-linux-gnu", "mcpu": "znver4"})
+    machine = replace(Machine.of(target), bfloat16=True)
+    parts = build(from_onnx(convolution("1,5,9,9")), target, machine, "stage", 1).kernels
+    assert "vdpbf16ps" in "".join(part.inspect_source("asm") for part in parts)
+
+
+def test_float16_weights_stay_16_bit():
+    weights = (RANDOM.standard_normal((200, 333)) * 1e-7).astype(np.float16)
+    weights[1:] = RANDOM.standard_normal((199, 333))  # The first row stays subnormal.
+    model = model_of("float16[n,200] x", "y = MatMul(x, w)", {"w": weights})
+    check(model, sizes=[{"n": 1}, {"n": 19}], build=bundle)
+    if Machine.of(resolve_target("native")).reads_float16:
+        assert weight_bytes(model) < 1.1 * weights.nbytes

@@ -40,7 +40,7 @@ def test_layouts_tiles_and_lifetimes(plan_of):
     assert (first.outputs[0].shape, copy.outputs[0].shape) == ((1, 14, 14, 32), (1, 32, 14, 14))
     chosen = first.nests[0].arguments
     assert chosen["writer"].fused.operators == ["relu"]
-    assert chosen["tiling"].rows * chosen["panels"].vectors < AVX2.registers
+    assert chosen["tiling"].rows * chosen["weights"].panels.vectors < AVX2.registers
     lifetimes = plan.lifetimes()
     assert [lifetimes[call.outputs[0]] for call in plan.calls] == [
         range(0, 3),

@@ -70,7 +70,9 @@ class _Packed:
 
 def _pack(task: KernelTask, bits: int) -> _Packed:
     levels, scales, *zeros = (np.asarray(view.numpy()) for view in task.inputs[1:])
-    panels = Panels(len(levels), task.machine.lanes, _VECTORS)
+    panels = Panels(
+        len(levels), task.machine.lanes, _VECTORS if len(levels) > task.machine.lanes else 1
+    )
     words = np.ascontiguousarray(levels).view(np.int32)
     words = words.reshape(len(levels), -1, min(words.shape[2], _RUN * bits // 32))
     if task.machine.reads_float16 and fit_float16(scales):
@@ -153,7 +155,7 @@ def _block_tiles(
     kernel: Kernel, writer: Writer, data: View, packed: _Packed, rows: int, dot: _ByteDot | None
 ) -> None:
     (*outer, extent, _), panels = writer.output.shape, packed.panels
-    work = packed.runs * packed.run * rows * _VECTORS // (2 if dot else 1)
+    work = packed.runs * packed.run * rows * panels.vectors // (2 if dot else 1)
     with kernel.grid([panels.count, *outer, ceil_div(extent, rows)], work) as (panel, *index, tile):
         start = kernel.let(tile * rows)
         left = kernel.let(tirx.min(as_expr(rows), as_expr(extent) - start))
@@ -183,19 +185,23 @@ class _Tile:
     rows: Sequence[list[Expr]]
     dot: _ByteDot | None
 
+    @property
+    def _vectors(self) -> int:
+        return self.packed.panels.vectors
+
     def sum(self, results: Scratch, first_row: Expr) -> None:
         kernel, packed, lanes = self.kernel, self.packed, self.packed.panels.lanes
-        totals = kernel.registers(count := len(self.rows) * _VECTORS, lanes, 0)
+        totals = kernel.registers(count := len(self.rows) * self._vectors, lanes, 0)
         with kernel.loop(packed.runs) as run:
             self._fetch_ahead(run)
             sums = self._on_bytes(run, self.dot) if self.dot else self._on_floats(run)
-            for vector in range(_VECTORS):
+            for vector in range(self._vectors):
                 scale, zero = packed.scale_and_zero(kernel, self.panel, run, vector * lanes, lanes)
-                for i, row in zip(range(vector, count, _VECTORS), self.rows, strict=True):
+                for i, row in zip(range(vector, count, self._vectors), self.rows, strict=True):
                     value = self._unrounded(sums[i], row, run, zero) if self.dot else sums[i]
                     totals[i] = value * scale + totals[i]
         for i in range(count):
-            results.write((first_row * _VECTORS + i) * lanes, totals[i])
+            results.write((first_row * self._vectors + i) * lanes, totals[i])
 
     def _fetch_ahead(self, run: Expr) -> None:
         """One row waits for nothing but memory."""
@@ -210,17 +216,17 @@ class _Tile:
         shift, bits = (
             widen(as_expr(n).astype("int32"), lanes) for n in (field * packed.bits, mask)
         )
-        at = ([self.panel, run, word, vector * lanes] for vector in range(_VECTORS))
+        at = ([self.panel, run, word, vector * lanes] for vector in range(self._vectors))
         return [
             self.kernel.let((self.kernel.load(packed.words, i, lanes) >> shift) & bits) for i in at
         ]
 
     def _on_floats(self, run: Expr) -> Registers:
         kernel, packed, lanes = self.kernel, self.packed, self.packed.panels.lanes
-        sums, fields = kernel.registers(len(self.rows) * _VECTORS, lanes, 0), 32 // packed.bits
+        sums, fields = kernel.registers(len(self.rows) * self._vectors, lanes, 0), 32 // packed.bits
         zeros = [
             packed.scale_and_zero(kernel, self.panel, run, v * lanes, lanes)[1]
-            for v in range(_VECTORS)
+            for v in range(self._vectors)
         ]
         with kernel.loop(packed.words.shape[2]) as word:
             for field in range(fields):
@@ -232,7 +238,7 @@ class _Tile:
                     x = kernel.let(
                         kernel.load(self.data, [*row, run * packed.run + word * fields + field])
                     )
-                    for i, weight in enumerate(weights, number * _VECTORS):
+                    for i, weight in enumerate(weights, number * self._vectors):
                         sums[i] = weight * x + sums[i]
         return sums
 
@@ -240,7 +246,7 @@ class _Tile:
         kernel, packed, lanes = self.kernel, self.packed, self.packed.panels.lanes
         dtype, count = ("int16", 2 * lanes) if dot.in_halves else ("int32", lanes)
         sums, fields = (
-            kernel.registers(len(self.rows) * _VECTORS, count, 0, dtype),
+            kernel.registers(len(self.rows) * self._vectors, count, 0, dtype),
             8 // packed.bits,
         )
         first = run * (packed.run // 4 + 2)
@@ -250,7 +256,7 @@ class _Tile:
                 for number, row in enumerate(self.rows):
                     x = kernel.load(self.data, [*row, first + word * fields + field])
                     x = kernel.let(widen(x, lanes))
-                    for i, weight in enumerate(weights, number * _VECTORS):
+                    for i, weight in enumerate(weights, number * self._vectors):
                         sums[i] = dot.add(sums[i], weight, x)
         return sums
 

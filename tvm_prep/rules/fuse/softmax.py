@@ -47,3 +47,24 @@ def precise_log_softmax(node: ir.Node, build: Builder) -> Replacement:
     total = build.math("Add", rest, 1)
     lost = build.op("Div", build.op("Sub", rest, build.math("Sub", total, 1)), total)
     return build.op("Sub", shifted, build.op("Add", build.op("Log", total), lost))
+
+
+@node_rule("MatMul")
+def zero_rows_after_product(node: ir.Node, build: Builder) -> Replacement:
+    """Where whole rows of a Softmax are set to 0 ahead of a MatMul, as in the standard's Attention,
+    sets those of the result instead. The three then become one kernel.
+    """
+    choice = made_by(node.inputs[0], "Where")
+    if (
+        choice is None
+        or len(choice.outputs[0].uses()) > 1
+        or len(dims_of(node.inputs[1]) or ()) < 2
+    ):
+        return None
+    hidden, zero, shares = choice.inputs
+    number, shape = constant(zero), dims_of(hidden)
+    if not made_by(shares, "Softmax") or number is None or number.size != 1 or number.item() != 0:
+        return None
+    if not shape or shape[-1] != 1 or len(dims_of(shares) or ()) < max(len(shape), number.ndim, 2):
+        return None
+    return build.op("Where", hidden, zero, build.op("MatMul", shares, node.inputs[1]))

@@ -210,10 +210,11 @@ def _group_query_attention(call: Call) -> Replacement:
         interleaved = call.get("rotary_interleaved")
         query, key = (_rotated(call, x, places, tables, interleaved) for x in (query, key))
     room = op("Max", total, call.extent(past_key, 2)) if past_key else total
-    slots = call.count_to(room)
     present = [
         _cache(call, *pair, start, places, room) for pair in ((past_key, key), (past_value, value))
     ]
+
+    slots = call.count_to(call.extent(present[0], 2))
 
     # The heads that share their keys get an axis of their own, along which those are broadcast.
     size, group = call.length(query, 3), counts[0] // counts[1]
@@ -247,10 +248,14 @@ def _cache(
 ) -> ir.Value:
     """For each sequence: its first `start` entries of the past, the new ones, then zeros."""
     op, heads = call.op, call.length(new, 1)
-    past = past or op("Slice", new, [0], [0], [2])
-    more = op("Unsqueeze", op("Sub", room, call.extent(past, 2)), [0])
-    longer = op("Pad", past, op("Concat", [0] * 6, more, [0], axis=0))
-    is_kept = op("Less", op("Unsqueeze", call.count_to(room), [1]), op("Unsqueeze", start, [2, 3]))
+    more = op("Unsqueeze", op("Sub", room, call.extent(past, 2)) if past else room, [0])
+    shape = op("Concat", op("Shape", new, end=2), more, [call.length(new, 3)], axis=0)
+    longer = op("Concat", *filter(None, (past, op("ConstantOfShape", shape))), axis=2)
+    is_kept = op(
+        "Less",
+        op("Unsqueeze", call.count_to(call.extent(longer, 2)), [1]),
+        op("Unsqueeze", start, [2, 3]),
+    )
     sequences = op("Unsqueeze", call.count_to(call.extent(new, 0)), [1, 2, 3])
     coordinates = sequences, np.arange(heads).reshape(-1, 1, 1), op("Unsqueeze", places, [1, 3])
     shape = op("Concat", op("Shape", new, end=3), [1], axis=0)

@@ -66,7 +66,9 @@ def tie_embedding(around: Surroundings, anchor: Anchor) -> Anchor | None:
     if table is None or table.ndim != 2 or table.size < _FEWEST_TIED_WEIGHTS:
         return None
     formula, indices = anchor.option("formula"), anchor.inputs[1]
-    if anchor.output.shape != (*indices.shape, table.shape[1]) or not formula.reads_rows():
+    if anchor.output.shape != (*indices.shape, table.shape[1]) or not (
+        lookup := formula.row_lookup()
+    ):
         return None
     for node in around.graph_nodes:
         weights = node.inputs[1] if isinstance(node, Anchor) and node.name == "matmul" else None
@@ -75,6 +77,6 @@ def tie_embedding(around: Surroundings, anchor: Anchor) -> Anchor | None:
         if table.dtype == np.float32 and all(
             np.array_equal(weights.array[:, :n].T, table[:n]) for n in (1, None)
         ):
-            plan = partial(packed_rows, operator=anchor.name)
+            plan = partial(packed_rows, wraps=lookup == "wraps")
             return replace(anchor, inputs=[weights.derived(table), indices], plan=plan)
     return None

@@ -1,0 +1,192 @@
+"""Generate text with SmolLM2 and Whisper's decoder, in the loop that ONNX Runtime's users write.
+
+python -m benchmarks.decoders [--threads N,N] [--keep DIR]
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import tvm_prep
+from benchmarks.engines import onnxruntime_runner
+from benchmarks.generation import LANGUAGE_MODELS, Run, chosen, decoder_path, steps
+from benchmarks.page import table, write_section
+from tvm_prep.cli.timing import runners
+
+TITLES = LANGUAGE_MODELS | {"whisper": "Whisper's merged decoder"}
+PROMPTS, ROUNDS, TIMED_TOKENS, COMPARED_TOKENS, LONG_TEXT = (24, 480), 3, 12, 64, 1000
+MAX_MEAN, MAX_WORST, MAX_WHISPER, MAX_BUNDLE, MAX_PEAK, MAX_ERROR_RATIO = (
+    0.85,
+    1.05,
+    1,
+    1.25,
+    4,
+    1.5,
+)
+# The past and the present both exist during a step, each with room to grow.
+MAX_MEMORY_OVER_CACHE = 2.5
+METHOD = f"""`make bench` compiles each decoder once with `freeze=False`, from a prompt and a step,
+and feeds each `present` back as `past`. It takes turns with ONNX Runtime for {ROUNDS} rounds of a
+prompt and {TIMED_TOKENS} tokens, and gives medians. "Bandwidth" is the bytes that a step must
+read, which are the bundle's weights and the cache, over its time, as a share of what numpy reaches
+on as many threads when it reads 512 MB."""
+COLUMNS = ["Model", "Prompt", "Threads", "Prompt ms", "/ ORT", "Token ms", "/ ORT", "Bandwidth"]
+Figure = tuple[str, float, float]  # a title, a value and its limit
+
+
+def in_new_process(function: Callable, *arguments: object) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def bytes_in(folder: Path, pattern: str) -> int:
+    return sum(file.stat().st_size for file in folder.glob(pattern))
+
+
+def compile_peak(name: str, samples: list, bundle: Path) -> int:
+    model = tvm_prep.compile(decoder_path(name), samples=samples, freeze=False, split="never")
+    assert model.report.verification.status == "passed"
+    model.save(bundle)
+    return _status_bytes("VmHWM")
+
+
+def _status_bytes(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+def memory_over_cache(name: str, bundle: Path) -> float:
+    """What a long text adds to the process, over the size of its last cache."""
+    loop = steps(name, runners.bundle(bundle, 2), PROMPTS[0])
+    next(islice(loop, 2, None))
+    before = _status_bytes("RssAnon")
+    _, (_, *cache) = next(islice(loop, LONG_TEXT, None))
+    return (_status_bytes("RssAnon") - before) / sum(part.nbytes for part in cache)
+
+
+def bandwidth(threads: int) -> float:
+    """In bytes a second."""
+    parts, times = np.array_split(np.ones(1 << 27, np.int32), threads), []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(5):
+            started = time.perf_counter()
+            list(pool.map(np.max, parts))
+            times.append(time.perf_counter() - started)
+    return (1 << 29) / min(times)
+
+
+def one_turn(name: str, run: Run, length: int) -> tuple[float, float, int]:
+    """The seconds of the prompt and of a token, and the bytes of the cache."""
+    times = []
+
+    def timed(feeds: dict) -> list:
+        started = time.perf_counter()
+        outputs = run(feeds)
+        times.append(time.perf_counter() - started)
+        return list(outputs)
+
+    time.sleep(0.05)  # until the other engine's threads stop spinning
+    feeds, _ = next(islice(steps(name, timed, length), TIMED_TOKENS, None))
+    cache = sum(array.nbytes for key, array in feeds.items() if key.startswith("past"))
+    return times[0], statistics.median(times[1:]), cache
+
+
+def speed(bundles: dict[str, Path], threads: int, rows: list[list[str]]) -> Iterator[Figure]:
+    ratios, on = [], f"on {threads} thread{'s' * (threads > 1)}"
+    for name, bundle in bundles.items():
+        runs = runners.bundle(bundle, threads), onnxruntime_runner(decoder_path(name), threads)
+        for length in PROMPTS if name in LANGUAGE_MODELS else (4,):
+            turns = [[one_turn(name, run, length) for run in runs] for _ in range(ROUNDS)]
+            ours, theirs = np.median(turns, axis=0)
+            prompt, token, _ = ours / theirs
+            share = (bytes_in(bundle, "weights-*") + ours[2]) / ours[1] / bandwidth(threads)
+            cells = [
+                f"{1e3 * ours[0]:.0f}",
+                f"{prompt:.2f}",
+                f"{1e3 * ours[1]:.1f}",
+                f"{token:.2f}",
+            ]
+            rows.append([TITLES[name], str(length), str(threads), *cells, f"{share:.0%}"])
+            print(" | ".join(rows[-1]), flush=True)
+            if name in LANGUAGE_MODELS:
+                ratios += [prompt, token]
+            else:
+                yield f"Whisper's step over ONNX Runtime's {on}", token, MAX_WHISPER
+    yield (
+        f"SmolLM2 over ONNX Runtime {on}, geometric mean",
+        statistics.geometric_mean(ratios),
+        MAX_MEAN,
+    )
+    yield f"SmolLM2 over ONNX Runtime {on}, worst", max(ratios), MAX_WORST
+
+
+def answers(name: str, bundle: Path) -> Figure:
+    runs = runners.bundle(bundle, 2), onnxruntime_runner(decoder_path(name), 2)
+    if name != "smollm2_int4":
+        loops = (islice(steps(name, run, PROMPTS[0]), COMPARED_TOKENS) for run in runs)
+        ours, theirs = (np.array([chosen(outputs) for _, outputs in loop]) for loop in loops)
+        title = (
+            f"{TITLES[name]}: of {COMPARED_TOKENS} tokens, those that differ from ONNX Runtime's"
+        )
+        return title, np.count_nonzero(ours != theirs), 0
+    from tvm_prep.graph.evaluation import HostModel
+    from tvm_prep.graph.reading import read_model
+
+    exact = HostModel(read_model(decoder_path(name)).model).run
+    feeds, (right, *_) = next(steps(name, exact, PROMPTS[1]))
+    ours, theirs = (np.linalg.norm(run(feeds)[0] - right) for run in runs)
+    return (
+        f"{TITLES[name]}: the norm of the error, over ONNX Runtime's",
+        ours / theirs,
+        MAX_ERROR_RATIO,
+    )
+
+
+def sizes(name: str, bundle: Path) -> Iterator[Figure]:
+    path = decoder_path(name)
+    size, peak = bytes_in(path.parent, f"{path.name}*"), bundle.with_suffix(".peak")
+    if not peak.exists():
+        first = islice(steps(name, onnxruntime_runner(path), PROMPTS[0]), 2)
+        peak.write_text(str(in_new_process(compile_peak, name, [f for f, _ in first], bundle)))
+    yield f"{TITLES[name]}: the bundle over the model", bytes_in(bundle, "*") / size, MAX_BUNDLE
+    if name == "smollm2":
+        yield (
+            f"{TITLES[name]}: peak memory of `compile` over the model",
+            int(peak.read_text()) / size,
+            MAX_PEAK,
+        )
+
+
+def main() -> int | str:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--threads", default="1,2")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the bundles between runs")
+    given, figures, rows = parser.parse_args(), list[Figure](), list[list[str]]()
+    with tempfile.TemporaryDirectory() as scratch:
+        bundles = {name: (given.keep or Path(scratch)) / name for name in TITLES}
+        for name, bundle in bundles.items():
+            figures += [*sizes(name, bundle), answers(name, bundle)]
+            if name in LANGUAGE_MODELS:
+                title = f"{TITLES[name]}: memory that {LONG_TEXT:,} tokens add, over their cache"
+                figures.append(
+                    (title, in_new_process(memory_over_cache, name, bundle), MAX_MEMORY_OVER_CACHE)
+                )
+        for threads in map(int, given.threads.split(",")):
+            figures += speed(bundles, threads, rows)
+    summary = [f"- {title}: {value:.3g}" for title, value, _ in figures]
+    print("", *summary, sep="\n")
+    write_section("Decoders", METHOD, [*summary, "", *table(COLUMNS, rows)])
+    missed = (f"MISSED {title} is over {limit}" for title, value, limit in figures if value > limit)
+    return "\n".join(missed) or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

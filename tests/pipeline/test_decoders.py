@@ -1,0 +1,80 @@
+"""A small decoder with a cache, in the loop that feeds each `present` back as `past`."""
+
+import resource
+
+import numpy as np
+import pytest
+
+import tvm_prep
+from tests.cpu.kernel_check import bundled_kernels, model_of
+from tests.cpu.kernels.test_blocks import with_float_outputs
+from tests.support import assert_same, run_ort
+
+LAYERS = range(4)
+PASTS = [f"past_{kind}{layer}" for layer in LAYERS for kind in "kv"]
+
+
+def decoder():
+    body = """sum = ReduceSum<keepdims=0>(mask, one) less = Sub(sum, one) last = Cast<to=6>(less)
+        size = Shape<start=1>(mask) n = Squeeze(size) total = Cast<to=6>(n) x0 = Identity(x)"""
+    for i in LAYERS:
+        body += f""" p{i} = MatMul(x{i}, w) a{i}, k{i}, v{i} = com.microsoft.GroupQueryAttention
+            <num_heads=4, kv_num_heads=2, do_rotary=1>
+            (p{i}, , , past_k{i}, past_v{i}, last, total, cos, sin)
+            x{i + 1} = Add(x{i}, a{i})"""
+    angles = np.arange(300, dtype=np.float32)[:, None] / np.float32(2) ** np.arange(
+        8, dtype=np.float32
+    )
+    weights = {"one": np.array([1]), "cos": np.cos(angles), "sin": np.sin(angles)}
+    weights["w"] = np.random.default_rng(0).standard_normal((64, 128), np.float32) / 16
+    inputs = ["float[b,s,64] x", "int64[b,all] mask", *(f"float[b,2,past,d] {p}" for p in PASTS)]
+    outputs = [f"x{len(LAYERS)}", *(name.removeprefix("past_") for name in PASTS)]
+    return with_float_outputs(model_of(", ".join(inputs), body, weights, ", ".join(outputs)))
+
+
+def feeds_for(tokens, cache, batch=1):
+    cache = cache or [np.zeros((batch, 2, 0, 16), np.float32)] * len(PASTS)
+    x = np.random.default_rng(cache[0].size).standard_normal((batch, tokens, 64), np.float32)
+    mask = np.ones((batch, cache[0].shape[2] + tokens), np.int64)
+    return {"x": x, "mask": mask, **dict(zip(PASTS, cache, strict=True))}
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return tvm_prep.compile(decoder(), samples=[feeds_for(5, [])], freeze=False, split="never")
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_prompt_and_its_steps(compiled, batch):
+    cache = []
+    for tokens in (21, 1, 1, 1):
+        feeds = feeds_for(tokens, cache, batch)
+        kept = {name: array.copy() for name, array in feeds.items()}
+        result, *cache = compiled.run(None, feeds)
+        assert_same([result, *cache], run_ort(decoder(), kept))
+        assert_same(list(feeds.values()), list(kept.values()))
+
+
+def test_the_cache_is_copied_once(compiled):
+    kinds = bundled_kernels(compiled)
+    assert {"attention", "scatter"} <= kinds and not {"pad", "copy", "pack", "softmax"} & kinds
+
+
+def test_the_tied_dimensions_are_reported_and_checked(compiled):
+    assert any("must be equal" in note for note in compiled.report.notes)
+    feeds = feeds_for(2, [], batch=2)
+    with pytest.raises(tvm_prep.InputError, match="mask"):
+        compiled.run(None, feeds | {"mask": feeds["mask"][:1]})
+
+
+def test_large_outputs_are_reused_only_once_they_are_released():
+    model = tvm_prep.compile(model_of("float[n] x", "y = Neg(x)"), threads=1)
+    x = np.arange(10_000_000, dtype=np.float32)
+    held = [model.run(None, {"x": x[start:]})[0][:3] for start in range(3)]
+    model.run(None, {"x": x})
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for count in range(20):
+        model.run(None, {"x": x[: len(x) - 1000 * (20 - count)]})
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 200
+    del model
+    assert [view.tolist() for view in held] == [[0, -1, -2], [-1, -2, -3], [-2, -3, -4]]
