@@ -35,7 +35,7 @@ define create_environment
 endef
 
 .PHONY: aarch64-check soak scale schema docs quantised-error fuzz sweep sanitize export-check
-.PHONY: lowest-versions
+.PHONY: lowest-versions tile-sweep
 .PHONY: help setup demo test lint bench costs nms-check conformance old-tvm install-check
 
 help:
@@ -68,8 +68,13 @@ bench: $(READY) $(EXPORT_READY) ## Check and time real models beside their peers
 fuzz: $(READY) ## Compare with ONNX Runtime on 3,000 new random graphs; takes ARGS
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
-sweep: $(READY) ## Run every kernel tile and tail against guard pages
-	TVM_PREP_SWEEP=1 $(MAKE) test ARGS="tests/cpu/kernels/test_sweeps.py $(ARGS)"
+tile-sweep: $(READY) ## Run every kernel tile and tail against guard pages
+	TVM_PREP_SWEEP=1 $(MAKE) test \
+	ARGS="tests/cpu/kernels/test_sweeps.py tests/cpu/kernels/test_integers.py $(ARGS)"
+
+sweep: tile-sweep ## The same, then time a few hundred single layers beside both peers
+	@$(BIN)/python $(PIP) --no-deps openvino
+	$(BIN)/python -m benchmarks.sweep
 
 sanitize: $(READY) ## Run the C runtime under AddressSanitizer and ThreadSanitizer
 	TVM_PREP_SANITIZE=1 $(MAKE) test ARGS="tests/exporting/test_sanitizers.py $(ARGS)"

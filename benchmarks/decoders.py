@@ -32,8 +32,8 @@ MAX_MEAN, MAX_WORST, MAX_WHISPER, MAX_BUNDLE, MAX_PEAK, MAX_ERROR_RATIO = (
     4,
     1.5,
 )
-# The past and the present both exist during a step, each with room to grow.
-MAX_MEMORY_OVER_CACHE = 2.5
+# The past and the present both exist during a step, each with room to grow, and the heap has gaps.
+MAX_MEMORY_OVER_CACHE = 3
 METHOD = f"""`make bench` compiles each decoder once with `freeze=False`, from a prompt and a step,
 and feeds each `present` back as `past`. It takes turns with ONNX Runtime for {ROUNDS} rounds of a
 prompt and {TIMED_TOKENS} tokens, and gives medians. "Bandwidth" is the bytes that a step must

@@ -37,6 +37,7 @@ class Machine:
     # What the kernels may do, at some cost in precision.
     winograd: bool = True
     bfloat16: bool = False
+    rounds_data: bool = True  # to 8 bits, where the model permits that
 
     @classmethod
     def of(cls, target: Target) -> "Machine":

@@ -10,6 +10,7 @@ from tvm_prep.pipeline.preparation import Preparation
 from tvm_prep.pipeline.stage_builder import StageBuilder
 from tvm_prep.report.progress import Progress
 from tvm_prep.report.trace import is_strict, log
+from tvm_prep.rules.microsoft.quantised import ROUNDED_DATA
 from tvm_prep.runtime.answers.judge import Difference
 from tvm_prep.split.cutting import Detour
 from tvm_prep.split.stage import Stage
@@ -18,6 +19,7 @@ from tvm_prep.verify.seeding import seeded
 
 _MOST_RECOVERIES = 20
 _NO_WINOGRAD = "Verification failed with Winograd convolutions, so there are none."
+_NO_ROUNDING = "Verification failed with 8-bit activations in MatMulNBits, so they stay float32."
 _NO_CULPRIT = (
     "The prepared graph is right, and so is each stage by itself: small differences add up. "
     "If the total is small enough for your use, raise `rtol` or `atol`."
@@ -40,6 +42,11 @@ class Recovery:
 
     def after_wrong_answer(self, difference: Difference, used_winograd: bool) -> None:
         notes = self._preparation.report.notes
+        if ROUNDED_DATA in notes and not is_strict():
+            log.warning("%s Building again with activations that are not rounded.", difference)
+            self._builder.allows_rounding = False
+            notes[notes.index(ROUNDED_DATA)] = _NO_ROUNDING
+            return
         if used_winograd and not is_strict():
             log.warning("%s Building again with no Winograd convolutions.", difference)
             self._builder.allows_winograd = False

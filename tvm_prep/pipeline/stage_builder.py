@@ -51,7 +51,7 @@ class StageBuilder:
         cpu = describe_target(target)
         self.target, self.linker = target, Linker(find_toolchain(cpu["arch"]))
         self.runs_here = why_not_runnable(cpu) is None
-        self.allows_winograd = winograd
+        self.allows_winograd, self.allows_rounding = winograd, True
         self._machine = replace(Machine.of(target), bfloat16=precision == "bfloat16")
         self._numbers = itertools.count(1)
 
@@ -61,7 +61,13 @@ class StageBuilder:
         """`generic` keeps TVM's own loops for every operator."""
         origins: dict[str, str] = {}
         module = to_relax(graph, origins=origins, bounds=bounds)
-        machine = None if generic else replace(self._machine, winograd=self.allows_winograd)
+        machine = (
+            None
+            if generic
+            else replace(
+                self._machine, winograd=self.allows_winograd, rounds_data=self.allows_rounding
+            )
+        )
         name, count = f"stage{next(self._numbers)}", len(graph.graph.outputs)
         built = _compiled(lambda: build(module, self.target, machine, name, count))
         kernels: dict[str, dict[str, Any]] = {

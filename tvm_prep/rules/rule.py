@@ -70,8 +70,9 @@ def report_of(model: ir.Model) -> Report:
 
 
 def keeps_whole(model: ir.Model) -> bool:
-    """Whether only our own conversions will import the model, so that quantised products can stay.
+    """Whether only our own conversions will import the model, so that more operators can stay.
 
-    Otherwise they are spelled out in operators that TVM's importer has.
+    Otherwise quantised products and most forms of Resize are
+    spelled out in operators that TVM's importer has.
     """
     return bool(model.meta.get(KEEPS_WHOLE))

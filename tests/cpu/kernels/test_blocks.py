@@ -125,3 +125,10 @@ def test_a_dequantised_table_that_is_also_a_product_is_stored_once(dtype, attrib
         )
     with pytest.raises(tvm_prep.InputError, match="index"):
         compiled.run(None, {"i": np.array([203])})
+
+
+def test_rounding_gives_way_to_a_tolerance_that_it_misses():
+    model, weights = n_bits(4, 32, 64, 8, level=4)
+    compiled = tvm_prep.compile(model, rtol=1e-5, split="never", strict=False)
+    assert "stay float32" in compiled.report.notes[0]
+    check(lambda feeds: compiled.run(None, feeds), weights)

@@ -105,7 +105,7 @@ class _Head:
     def _own_index(self, view: View) -> list[Expr]:
         sizes = zip(self.index, self.operands.writer.output.shape, view.shape, strict=False)
         return [
-            self.kernel.let(at // (heads // own))
+            self.kernel.let(at // (heads // static(own)))
             if isinstance(heads, int) and own not in (1, heads)
             else at
             for at, heads, own in sizes

@@ -102,7 +102,7 @@ def block_matmul(task: KernelTask, bits: int, rounds: bool) -> list[LoopNest]:
     """Data times the transposed weights. If it `rounds`, the data may become 8-bit first."""
     packed, machine = _pack(task, bits), task.machine
     data = _filled(task, task.inputs[0], packed.runs * packed.run)
-    dot = _ByteDot.of(machine) if rounds and bits < 8 else None
+    dot = _ByteDot.of(machine) if rounds and machine.rounds_data and bits < 8 else None
     if dot:
         rounded = dense_view([*data.shape[:-1], packed.runs * (packed.run // 4 + 2)], "int32")
         nest = _round_runs(rounded, data, packed.run, bits, machine.lanes)

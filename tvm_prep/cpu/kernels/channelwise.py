@@ -1,6 +1,6 @@
 """Windows that keep the channels apart: pooling and depthwise convolution.
 
-Vectors run along the channels, so inputs and outputs are channels-last.
+Vectors run along the channels, which then come last, unless `planar` suits the layer better.
 """
 
 import math
@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from tvm_prep.cpu.kernels.builder import Kernel, overlapped
 from tvm_prep.cpu.kernels.elementwise import copy, with_innermost
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.planar import is_planar, slide_along_rows
 from tvm_prep.cpu.kernels.reduction import MAXIMUM, SUM, Reducer
 from tvm_prep.cpu.kernels.sliding import Tiling, Window, pad_tiled_axis
 from tvm_prep.cpu.kernels.task import Compute, Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View
-from tvm_prep.ops.sizes.size import Size, static
+from tvm_prep.ops.sizes.size import Size, static, typical
 
 # Unrolled taps let neighbouring outputs share their loads.
 _UNROLLED_TAPS = 9
@@ -38,10 +39,7 @@ def sum_pool(
 def depthwise(
     task: KernelTask, windows: Sequence[Window], widen: Compute | None = None
 ) -> list[LoopNest]:
-    weights = task.inputs[1].move(0, -1)
-    array = weights.numpy()
-    weights = copy(task, weights, range(weights.rank)) if array is None else View.constant(array)
-    return _plan(task, windows, weights, SUM, widen)
+    return _plan(task, windows, _dense(task, task.inputs[1].move(0, -1)), SUM, widen)
 
 
 def _plan(
@@ -52,18 +50,62 @@ def _plan(
     widen: Compute | None,
 ) -> list[LoopNest]:
     """`widen` makes a float32 of each element of data that is in bytes."""
-    order = channels_last(len(task.shape))
-    data = with_innermost(task, task.inputs[0], 1).permute(order)
+    data, lanes, order = task.inputs[0], task.machine.lanes, channels_last(len(task.shape))
+    stays_planar = is_planar(data) and task.is_handed_over
+    if typical(task.shape[-1]) >= lanes and (stays_planar or static(data.shape[1]) < lanes):
+
+        def by_group(view: View) -> View:
+            return view.move(1, 0).insert_axes(view.rank)
+
+        source = Fused([by_group(data)], widen) if widen else Fused.copy(by_group(data))
+        weights = weights and weights.move(-1, 0).insert_axes(weights.rank, 2)
+        writer = task.writer(range(data.rank)).rearranged(by_group)
+        return [slide_along_rows(task, writer, source, weights, [Window(), *windows], reducer)]
+    data = with_innermost(task, data, 1).permute(order)
     writer = task.writer(order).rearranged(lambda view: view.permute(order))
+    return [_along_channels(task, writer, data, weights, [Window(), *windows], reducer, widen)]
+
+
+def by_channel(
+    task: KernelTask, writer: Writer, data: View, weights: View, windows: Sequence[Window]
+) -> LoopNest:
+    """`contract`, where the last group axis is the channels, and `k` and `n` are 1."""
+    lead = data.rank - len(windows) - 2
+
+    def arranged(view: View, count: int = 1) -> View:
+        return view.permute([*range(lead), *range(lead + 1, view.rank - count), lead])
+
+    data, weights = arranged(data), _dense(task, arranged(weights, 2))
+    # The other group axes are windows of one tap, in which the weights move with the output.
+    writer, windows = writer.rearranged(arranged), [*[Window()] * lead, *windows]
+    return _along_channels(task, writer, data, weights, windows, SUM, None, lead)
+
+
+def _dense(task: KernelTask, weights: View) -> View:
+    if 0 in weights.shape:
+        return weights
+    array = weights.numpy()
+    return copy(task, weights, range(weights.rank)) if array is None else View.constant(array)
+
+
+def _along_channels(
+    task: KernelTask,
+    writer: Writer,
+    data: View,
+    weights: View | None,
+    windows: Sequence[Window],
+    reducer: Reducer,
+    widen: Compute | None,
+    groups: int = 0,
+) -> LoopNest:
     extent, channels = writer.output.shape[-2], static(data.shape[-1])
     lanes = min(task.machine.lanes, 1 << (channels.bit_length() - 1))
-    rows = _tile_rows(extent, task.machine.registers)
-    tiling = Tiling([Window(), *windows], data.shape[:-1], extent, rows)
+    tiling = Tiling(windows, data.shape[:-1], extent, _tile_rows(extent, task.machine.registers))
     source = Fused([data], widen) if widen else Fused.copy(data)
     if tiling.needs_padded_copy:
         data, tiling = pad_tiled_axis(task, source, "float32", tiling, reducer.identity)
         source = Fused.copy(data)
-    return [_slide(writer, source, weights, tiling, reducer, lanes)]
+    return _slide(writer, source, weights, tiling, reducer, lanes, groups)
 
 
 @loop_nest
@@ -75,6 +117,7 @@ def _slide(
     tiling: Tiling,
     reducer: Reducer,
     lanes: int,
+    groups: int,
 ) -> None:
     outer, channels, rows = writer.output.shape[:-2], static(writer.output.shape[-1]), tiling.rows
     vectors = math.ceil(channels / lanes)
@@ -86,7 +129,9 @@ def _slide(
         totals = kernel.registers(rows, lanes, reducer.identity)
         for taps, reads in tiling.taps(kernel, position, tile, _UNROLLED_TAPS):
             if weights is not None:
-                factor = kernel.let(kernel.load(weights, [*taps, channel], lanes))
+                factor = kernel.let(
+                    kernel.load(weights, [*position[:groups], *taps[groups:], channel], lanes)
+                )
             for row, at in reads.items():
                 value = source.value(kernel, [*at, channel], lanes)
                 term = value if weights is None else value * factor

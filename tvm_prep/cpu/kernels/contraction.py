@@ -34,6 +34,7 @@ from tvm_prep.ops.sizes.size import Size, ceil_div, multiple_of, product, static
 
 # Packed weights beyond this size come from memory, and are worth fetching ahead.
 _STREAMED_BYTES = 1 << 17
+_FEWEST_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,15 @@ def contract(
         data, *views = merge_axes([data, *writer.views], groups, data.rank - 1)
         writer, windows = writer.with_views(views), [Window()] * (data.rank - groups - 1)
         weights = weights.permute([*range(groups), -2, -1]).insert_axes(groups, len(windows))
+    spans = [typical(extent) for extent in writer.output.shape[groups:-1]]
+    if isinstance(writer.output.shape[-2], int) and spans[-1] < _FEWEST_ROWS < max(
+        spans
+    ):  # Tile the longest axis instead.
+        longest = spans.index(max(spans))
+        axis = groups + longest
+        data, weights = data.move(axis, -2), weights.move(axis, -3)
+        writer = writer.rearranged(lambda view: view.move(axis, -2))
+        windows = [*windows[:longest], *windows[longest + 1 :], windows[longest]]
     extent, columns = writer.output.shape[-2:]
     depth = typical(product(weights.shape[groups:-1]))
     row_bytes = np.dtype(data.dtype).itemsize * typical(data.strides[-2]) * windows[-1].step

@@ -1,24 +1,30 @@
-"""Convolution of any rank: dense, grouped and transposed. The output is channels-last."""
+"""Convolution of any rank: dense, grouped and transposed. The layout is chosen by cost."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
 
-from tvm_prep.cpu.kernels import winograd
-from tvm_prep.cpu.kernels.channelwise import channels_last
+from tvm_prep.cpu.kernels import winograd, winograd_1d
+from tvm_prep.cpu.kernels.channelwise import by_channel, channels_last
 from tvm_prep.cpu.kernels.composite import composite
 from tvm_prep.cpu.kernels.contraction import contract
+from tvm_prep.cpu.kernels.elementwise import copy
 from tvm_prep.cpu.kernels.nest import LoopNest
+from tvm_prep.cpu.kernels.planar import COPY_CYCLES, planar_cycles, slide_along_rows
 from tvm_prep.cpu.kernels.sliding import Window
-from tvm_prep.cpu.kernels.task import KernelTask
+from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View
-from tvm_prep.ops.sizes.size import Size, ceil_div, static
+from tvm_prep.ops.sizes.size import Size, ceil_div, product, static, typical
+
+_MANY_CHANNELS, _LONG_STRIDE = 16, 128
 
 
 def convolve(task: KernelTask, windows: Sequence[Window], groups: int) -> list[LoopNest]:
     if groups == 1 and (size := winograd.tile_size(task, windows)):
         return winograd.convolve_in_tiles(task, windows, size)
+    if groups == 1 and winograd_1d.pays(task, windows):
+        return [winograd_1d.convolve_in_tiles(task, windows)]
     return _direct(task, windows, groups)
 
 
@@ -29,12 +35,40 @@ def integer_conv(task: KernelTask, windows: Sequence[Sequence[int]], groups: int
 
 
 def _direct(task: KernelTask, windows: Sequence[Window], groups: int) -> list[LoopNest]:
-    data, weights = task.inputs
-    writer = task.writer(channels_last(data.rank))
-    writer = writer.rearranged(lambda view: _by_group(view, groups))
+    weights = task.inputs[1]
+    multiply, writer, data = _laid_out(task, groups, typical(product(weights.shape[1:])))
     # [out, in, taps] to [group, taps of the batch axis, taps, in, out]
-    weights = _split(weights, 0, groups).permute([0, *range(3, data.rank + 1), 2, 1]).insert_axes(1)
-    return [contract(task, writer, _by_group(data, groups), weights, [Window(), *windows])]
+    weights = (
+        _split(weights, 0, groups).permute([0, *range(3, weights.rank + 1), 2, 1]).insert_axes(1)
+    )
+    return [multiply(task, writer, data, weights, [Window(), *windows])]
+
+
+def _laid_out(
+    task: KernelTask, groups: int, terms: float, step: int = 1
+) -> tuple[Callable[..., LoopNest], Writer, View]:
+    """The quicker of the two kernels, with its writer and its data, each by group."""
+    data, lanes, filters = task.inputs[0], task.machine.lanes, static(task.shape[1]) // groups
+    inputs, outputs = (typical(product(shape)) for shape in (data.shape, task.shape))
+    # Read in place, each channel would be a cache line of its own, and all in the same few sets.
+    repacks = typical(data.strides[1]) >= _LONG_STRIDE and static(data.shape[1]) >= _MANY_CHANNELS
+    # A step broadcasts one input, so one vector of filters is half as quick as two.
+    cycles = outputs / filters * terms * max(math.ceil(filters / lanes), 2) / 2
+    cycles += COPY_CYCLES * (inputs * repacks + outputs * task.is_handed_over)
+    is_float = data.dtype == "float32" and not task.machine.bfloat16
+    if is_float and planar_cycles(task, filters, terms, step) < cycles:
+        multiply, order = _along_rows, list(range(data.rank))
+    else:
+        multiply, order = contract, channels_last(data.rank)
+        data = copy(task, data, order) if repacks else data
+    writer = task.writer(order).rearranged(lambda view: _by_group(view, groups))
+    return multiply, writer, _by_group(data, groups)
+
+
+def _along_rows(
+    task: KernelTask, writer: Writer, data: View, weights: View, windows: Sequence[Window]
+) -> LoopNest:
+    return slide_along_rows(task, writer, Fused.copy(data), weights, windows)
 
 
 def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int) -> list[LoopNest]:
@@ -42,10 +76,12 @@ def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int
 
     `windows` are those of the convolution whose transpose this is.
     """
-    data, weights = task.inputs
-    writer = task.writer(channels_last(data.rank))
-    writer = writer.rearranged(lambda view: _by_group(view, groups))
-    data = _by_group(data, groups)
+    weights = task.inputs[1]
+    terms = typical(product([weights.shape[0], *weights.shape[2:]])) / groups
+    terms /= math.prod(window.step for window in windows)
+    multiply, writer, data = _laid_out(task, groups, terms, windows[-1].step)
+    if multiply is contract and weights.shape[:2] == (groups, 1) and groups > 1:
+        multiply = by_channel
     # [in, out, taps] to [group, taps of the batch axis, taps, in, out]
     weights = (
         _split(weights, 0, groups).permute([0, *range(3, weights.rank + 1), 1, 2]).insert_axes(1)
@@ -61,7 +97,7 @@ def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int
             taps = phase.taps(taps, axis).move(axis, 0)
             source = source.broadcast((phase.count, *source.shape))
         own = [Window(), *(phase.window for phase in phases)]
-        nests.append(contract(task, part, source, taps, own))
+        nests.append(multiply(task, part, source, taps, own))
     return nests
 
 
@@ -88,7 +124,7 @@ class _Phases:
 
 def _phases(forward: Window, inputs: Size, outputs: Size) -> list[_Phases]:
     stride, dilation = forward.step, forward.dilation
-    common = gcd(stride, dilation)
+    common = math.gcd(stride, dilation)
     found: list[_Phases] = []
     for offset in range(stride):
         extent = ceil_div(outputs - offset, stride)

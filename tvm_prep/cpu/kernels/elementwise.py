@@ -3,11 +3,18 @@
 from collections.abc import Sequence
 from functools import partial
 
+from tvm import tirx
+
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.shuffles import transposed
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view
-from tvm_prep.ops.sizes.size import Size, product, typical
+from tvm_prep.cpu.tir_sizes import as_expr
+from tvm_prep.ops.sizes.size import Size, ceil_div, is_static, limits, product, typical
+
+_LINE = 16  # float32 values in a cache line
+_SMALLEST_SQUARE, _TILES_IN_A_RUN = 4, 8
 
 
 @loop_nest
@@ -15,8 +22,90 @@ def fill(kernel: Kernel, writer: Writer, lanes: int) -> None:
     """Write every element of the writer's output."""
     order = writer.output.order
     writer = writer.rearranged(lambda view: view.permute(order)).merged(0, len(order))
+    across = _crossing_axis(writer, lanes)
+    if across is None:
+        _in_vectors(kernel, writer, lanes)
+        return
+    writer = writer.rearranged(lambda view: view.move(across, -2))
+    sides = [
+        min(_LINE, 1 << (typical(extent).bit_length() - 1)) for extent in writer.output.shape[-2:]
+    ]
+    fits = tirx.all(
+        *(as_expr(n) >= side for n, side in zip(writer.output.shape[-2:], sides, strict=True))
+    )
+    with kernel.when(fits):
+        _in_squares(kernel, writer, sides, min(lanes, *sides))
+    if not is_static(writer.output.shape[-2:]):
+        with kernel.when(tirx.Not(fits)), kernel.grid(writer.output.shape) as index:
+            writer.write(kernel, index, 1)
+
+
+def _in_vectors(kernel: Kernel, writer: Writer, lanes: int) -> None:
     for index, width in kernel.sweep(writer.output.shape, lanes, 2 + writer.fused.cost):
         writer.write(kernel, index, width)
+
+
+def _crosses(view: View, axis: int) -> bool:
+    """Whether a view is dense along `axis`, and would be read at a stride along the last one."""
+    return view.strides[axis] == 1 and view.dtype != "bool" and limits(view.strides[-1])[1] > 1
+
+
+def _crossing_axis(writer: Writer, lanes: int) -> int | None:
+    shape = writer.output.shape
+    if lanes == 1 or typical(shape[-1]) < _SMALLEST_SQUARE:
+        return None
+    long = (axis for axis in range(len(shape) - 1) if typical(shape[axis]) >= _SMALLEST_SQUARE)
+    return next((a for a in long if any(_crosses(view, a) for view in writer.fused.views)), None)
+
+
+def _in_squares(kernel: Kernel, writer: Writer, sides: Sequence[int], lanes: int) -> None:
+    """Tiles of the last two axes, transposed in registers. Each reads and writes whole lines."""
+    (*outer, _, _), (height, width), fused = writer.output.shape, sides, writer.fused
+    extents = writer.output.shape[-2:]
+    counts = [ceil_div(extent, side) for extent, side in zip(extents, sides, strict=True)]
+    # A run of tiles along the longer axis keeps to a few streams of memory.
+    along = int(typical(extents[1]) > typical(extents[0]))
+    work = _TILES_IN_A_RUN * height * width // lanes * (6 + fused.cost)
+    with kernel.grid(
+        [*outer, ceil_div(counts[along], _TILES_IN_A_RUN), counts[1 - along]], work
+    ) as place:
+        *index, run, other = place
+        first = run * _TILES_IN_A_RUN
+        with kernel.loop(
+            tirx.min(as_expr(_TILES_IN_A_RUN), as_expr(counts[along]) - first), first
+        ) as tile:
+            top, left = (
+                kernel.let(tirx.min(at * side, as_expr(extent) - side))
+                for at, side, extent in zip(
+                    (other, tile) if along else (tile, other), sides, extents, strict=True
+                )
+            )
+            turned = {
+                view: kernel.scratch(height * width, view.dtype)
+                for view in fused.views
+                if _crosses(view, -2)
+            }
+            for view, scratch in turned.items():
+                with kernel.loop(width // lanes) as across, kernel.loop(height // lanes) as down:
+                    at = (
+                        [*index, top + down * lanes, left + across * lanes + i]
+                        for i in range(lanes)
+                    )
+                    for i, row in enumerate(
+                        transposed(kernel, [kernel.load(view, a, lanes, -2) for a in at])
+                    ):
+                        scratch.write((down * lanes + i) * width + across * lanes, row)
+            with kernel.loop(height) as row, kernel.loop(width // lanes) as vector:
+                target = [*index, top + row, left + vector * lanes]
+                values = [
+                    kernel.let(
+                        turned[view].read(row * width + vector * lanes, lanes)
+                        if view in turned
+                        else kernel.load(view, target, lanes)
+                    )
+                    for view in fused.views
+                ]
+                kernel.store(writer.output, target, fused.compute(kernel, values), lanes)
 
 
 def leading_view(views: Sequence[View]) -> View:

@@ -1,54 +1,115 @@
 """Resize in any mode. Tables give the inputs that each output reads, and their weights."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
 
 from tvm_prep.cpu.expressions import cast
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.composite import composite
+from tvm_prep.cpu.kernels.elementwise import copy
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
-from tvm_prep.cpu.kernels.task import KernelTask, Writer
-from tvm_prep.cpu.layout import View
+from tvm_prep.cpu.kernels.task import NO_EPILOGUE, KernelTask, Writer
+from tvm_prep.cpu.layout import View, dense_view
+from tvm_prep.cpu.tir_sizes import Expr
 from tvm_prep.ops.sizes.size import product, typical
+
+# With more taps than this over all the axes, each axis gets a pass of its own.
+_MOST_JOINT_TAPS = 4
+
+
+@dataclass(frozen=True)
+class _Table:
+    """`[output, tap]` for one axis. With no weights, the one tap is copied."""
+
+    axis: int
+    indices: View
+    weights: View | None
 
 
 @composite(takes_epilogue=True)
 def resample(task: KernelTask, axes: Sequence[int]) -> list[LoopNest]:
-    """From the data, `[output, tap]` indices for each axis, and then weights for each.
+    """From the data, the indices for each axis, and then any weights for each."""
+    data, *given = task.inputs
+    order, lanes = data.order, 1 if data.dtype == "bool" else task.machine.lanes
+    grows = typical(product(task.shape)) > typical(product(data.shape))
+    if task.is_handed_over and grows and order[-1] != data.rank - 1:  # Transpose the smaller one.
+        order = list(range(data.rank))
+        data = copy(task, data, order)
+    weights = [*map(_by_tap, given[len(axes) :]), *[None] * len(axes)]
+    tables = list(map(_Table, map(order.index, axes), given, weights))
+    writer, data = (
+        task.writer(order).rearranged(lambda view: view.permute(order)),
+        data.permute(order),
+    )
+    last, shape = data.rank - 1, writer.output.shape
+    if order[-1] in axes or typical(product(t.indices.shape[1] for t in tables)) > _MOST_JOINT_TAPS:
+        # The innermost axis takes a load for each element, so it goes when the others are smallest.
+        tables.sort(key=lambda t: (t.axis != last) * typical(shape[t.axis] - data.shape[t.axis]))
+        while len(tables) > 1:
+            axis = (table := tables.pop(0)).axis
+            between = dense_view(
+                [*data.shape[:axis], shape[axis], *data.shape[axis + 1 :]], data.dtype
+            )
+            data = task.ahead(
+                "resample", between, _resampling(Writer(between, NO_EPILOGUE), data, [table], lanes)
+            )
+    return [_resampling(writer, data, tables, lanes)]
 
-    With no weights, the one tap is copied.
-    """
-    data, *tables = task.inputs
-    order = data.order
-    writer = task.writer(order).rearranged(lambda view: view.permute(order))
-    places = [order.index(axis) for axis in axes]
-    lanes = 1 if order[-1] in axes or data.dtype == "bool" else task.machine.lanes
-    indices, weights = tables[: len(axes)], tables[len(axes) :]
-    return [_resampling(writer, data.permute(order), places, indices, weights, lanes)]
+
+def _by_tap(weights: View) -> View:
+    """Neighbouring outputs side by side, where that can be arranged now."""
+    array = weights.numpy()
+    return weights if array is None else View.constant(array.T).move(0, 1)
 
 
 @loop_nest
 def _resampling(
-    kernel: Kernel,
-    writer: Writer,
-    data: View,
-    axes: Sequence[int],
-    indices: Sequence[View],
-    weights: Sequence[View],
-    lanes: int,
+    kernel: Kernel, writer: Writer, data: View, tables: Sequence[_Table], lanes: int
 ) -> None:
-    work = 4 * typical(product(table.shape[1] for table in indices)) + writer.fused.cost
+    gathers = tables[-1].axis == data.rank - 1
+    work = (lanes if gathers else 2) * typical(
+        product(t.indices.shape[1] for t in tables)
+    ) + writer.fused.cost
     for index, width in kernel.sweep(writer.output.shape, lanes, work):
-        total = kernel.registers(1, width, 0, data.dtype) if weights else None
-        source, factor = list(index), None
-        with ExitStack() as loops:
-            for number, axis in enumerate(axes):
-                place = [index[axis], loops.enter_context(kernel.loop(indices[number].shape[1]))]
-                source[axis] = kernel.let(kernel.load(indices[number], place))
-                if weights:
-                    own = cast(kernel.load(weights[number], place), data.dtype)
-                    factor = kernel.let(own if factor is None else factor * own)
-            value = kernel.load(data, source, width)
+        total = kernel.registers(1, width, 0, data.dtype) if tables[0].weights else None
+        for sources, factor in _taps(kernel, tables, [index] * (width if gathers else 1), data):
+            parts = [kernel.load(data, source, 1 if gathers else width) for source in sources]
+            value = tirx.Shuffle(parts, list(range(width))) if parts[1:] else parts[0]
             if total:
                 total[0] = value * factor + total[0]
         writer.write(kernel, index, width, total[0] if total else value)
+
+
+def _taps(
+    kernel: Kernel,
+    tables: Sequence[_Table],
+    places: list[list[Expr]],
+    data: View,
+    factor: Expr = None,
+) -> Iterator[tuple[list[list[Expr]], Expr]]:
+    """Loop over the taps. Yields where to read, for each lane if those differ, and the weight."""
+    if not tables:
+        yield places, factor
+        return
+    table, axis = tables[0], tables[0].axis
+    count, output = table.indices.shape[1], places[0][axis]
+    is_short = isinstance(count, int) and count <= _MOST_JOINT_TAPS
+    with kernel.loop(1 if is_short else count) as first:
+        for tap in (first + i for i in range(typical(count) if is_short else 1)):
+            moved = [
+                [
+                    *at[:axis],
+                    kernel.let(kernel.load(table.indices, [output + lane, tap])),
+                    *at[axis + 1 :],
+                ]
+                for lane, at in enumerate(places)
+            ]
+            own = table.weights and cast(
+                kernel.load(table.weights, [output, tap], len(places), 0), data.dtype
+            )
+            own = own if factor is None else factor * own
+            yield from _taps(
+                kernel, tables[1:], moved, data, own if own is None else kernel.let(own)
+            )

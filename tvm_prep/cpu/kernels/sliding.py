@@ -196,7 +196,7 @@ class Tiling:
         with ExitStack() as loops:
             taps, positions = [], []
             for axis, output in enumerate(outer):
-                first, count = _tap_range(self.windows[axis], output, self.inputs[axis])
+                first, count = tap_range(self.windows[axis], output, self.inputs[axis])
                 taps.append(loops.enter_context(kernel.loop(count, first)))
                 positions.append(self.windows[axis].position(output, taps[-1]))
             yield taps, positions
@@ -243,7 +243,7 @@ def _inside(position: int, step: int, limit: int, count: int) -> range:
     return range(max(0, -(position // step)), min(count, -((position - limit) // step)))
 
 
-def _tap_range(window: Window, output: Expr, limit: Size) -> tuple[Expr, Expr]:
+def tap_range(window: Window, output: Expr, limit: Size) -> tuple[Expr, Expr]:
     if not window.is_padded:
         return 0, window.size
     position, dilation = window.position(output, 0), window.dilation

@@ -75,12 +75,12 @@ class Panels:
 
     def pack(self, weights: np.ndarray, groups: int = 0) -> np.ndarray:
         """`[groups, rest, columns]` as `[groups, panel, rest, lane]`, where TVM needs no copy."""
-        table, lead = self.table(), (slice(None),) * groups
+        table = self.table()
         shape = [*weights.shape[:groups], len(table), *weights.shape[groups:-1], self.width]
         packed = aligned_empty(shape, weights.dtype)
         for panel, columns in enumerate(table):
             is_run = columns[-1] - columns[0] == self.width - 1
-            packed[*lead, panel] = weights[
+            np.moveaxis(packed, groups, 0)[panel] = weights[
                 ..., slice(columns[0], columns[-1] + 1) if is_run else columns
             ]
         return packed

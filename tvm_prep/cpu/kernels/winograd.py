@@ -4,7 +4,6 @@ Each patch of the input is transformed, multiplied point by point with the trans
 which is one matrix product for each point, and transformed back into a tile of the output.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,13 +21,11 @@ from tvm_prep.cpu.kernels.products import is_whole
 from tvm_prep.cpu.kernels.sliding import Window
 from tvm_prep.cpu.kernels.task import NO_EPILOGUE, KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import real
+from tvm_prep.cpu.kernels.winograd_matrices import matrices, transform
 from tvm_prep.cpu.layout import Storage, View
 from tvm_prep.cpu.tir_sizes import Expr, as_expr, size_of
 from tvm_prep.ops.sizes.size import Size, ceil_div, is_static, product, static, typical
 
-# The polynomials are evaluated at 0, at these points and their negatives, and at infinity.
-# Points near 1 lose less precision than the textbook's 1 and 2.
-_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 _MEMORY_BYTES_PER_CYCLE = 6
 _CYCLES_PER_TRANSFORMED_VECTOR = 5
 # Transformed weights beyond this size cost more in memory than they save in time.
@@ -66,7 +63,7 @@ def tile_size(task: KernelTask, windows: Sequence[Window]) -> int | None:
             1.2 * transforming if size else 0
         )
 
-    return min((None, 4) if task.shares_weights else (None, *_POINTS), key=cycles)
+    return min((None, 4) if task.shares_weights else (None, 2, 4), key=cycles)
 
 
 def convolve_in_tiles(task: KernelTask, windows: Sequence[Window], size: int) -> list[LoopNest]:
@@ -74,7 +71,7 @@ def convolve_in_tiles(task: KernelTask, windows: Sequence[Window], size: int) ->
     data = with_innermost(task, task.inputs[0], 1).permute(order)
     batch, width, *space = task.shape
     tiles = (batch, *(ceil_div(extent, size) for extent in space))
-    _, filters, _ = _matrices(size)
+    _, filters, _ = matrices(size)
     taps = np.asarray(task.inputs[1].numpy()).transpose(2, 3, 1, 0)
     weights = np.kron(filters, filters).astype(np.float32) @ taps.reshape(9, -1)
     weights = weights.reshape(-1, 1, 1, 1, *taps.shape[2:])
@@ -140,7 +137,7 @@ def _transform_input(
     size: int,
     lanes: int,
 ) -> None:
-    matrix, _, _ = _matrices(size)
+    matrix, _, _ = matrices(size)
     side, channels = len(matrix), static(data.shape[-1])
     vectors = math.ceil(channels / lanes)
     with kernel.grid(spread.shape[1:4], 6 * side * side * vectors) as (image, *tile):
@@ -157,13 +154,13 @@ def _transform_input(
                     )
                     for y, inside in rows
                 ]
-                for i, value in enumerate(_apply(kernel, matrix, pixels)):
+                for i, value in enumerate(transform(kernel, matrix, pixels)):
                     halfway.write((i * side + j) * lanes, select(x_inside, value, real(0)))
             with kernel.loop(side) as i:
                 line = [
                     kernel.let(halfway.read((i * side + j) * lanes, lanes)) for j in range(side)
                 ]
-                for j, value in enumerate(_apply(kernel, matrix, line)):
+                for j, value in enumerate(transform(kernel, matrix, line)):
                     kernel.store(spread, [i * side + j, image, *tile, channel], value, lanes)
 
 
@@ -174,7 +171,7 @@ def _clamped(kernel: Kernel, position: Expr, extent: Size) -> tuple[Expr, Expr]:
 
 @loop_nest
 def _transform_output(kernel: Kernel, writer: Writer, mixed: View, size: int, lanes: int) -> None:
-    _, _, matrix = _matrices(size)
+    _, _, matrix = matrices(size)
     side, channels = size + 2, static(mixed.shape[-1])
     vectors = math.ceil(channels / lanes)
     work = (4 * side * side + size * size * writer.fused.cost) * vectors
@@ -189,58 +186,14 @@ def _transform_output(kernel: Kernel, writer: Writer, mixed: View, size: int, la
             with kernel.loop(side) as j:
                 places = ([i * side + j, image, *tile, channel] for i in range(side))
                 points = [kernel.let(kernel.load(mixed, place, lanes)) for place in places]
-                for i, value in enumerate(_apply(kernel, matrix, points)):
+                for i, value in enumerate(transform(kernel, matrix, points)):
                     halfway.write((i * side + j) * lanes, value)
             with kernel.loop(height) as i:
                 line = [
                     kernel.let(halfway.read((i * side + j) * lanes, lanes)) for j in range(side)
                 ]
-                for j, value in enumerate(_apply(kernel, matrix, line)):
+                for j, value in enumerate(transform(kernel, matrix, line)):
                     results.write(j * lanes, value)
                 with kernel.loop(width) as j:
                     index = [image, top + i, left + j, channel]
                     writer.write(kernel, index, lanes, results.read(j * lanes, lanes))
-
-
-def _apply(kernel: Kernel, matrix: np.ndarray, values: list[Expr]) -> list[Expr]:
-    """`matrix @ values`. A point and its negative share most of their work."""
-    pairs = range(1, max(matrix.shape) - 1, 2)
-    if len(matrix) < len(values):
-        matrix, values = matrix.copy(), list(values)
-        for i in pairs:
-            values[i : i + 2] = (
-                kernel.let(values[i] + values[i + 1]),
-                kernel.let(values[i] - values[i + 1]),
-            )
-            matrix[:, i : i + 2] = matrix[:, i : i + 2] @ [[0.5, 0.5], [0.5, -0.5]]
-        return [_combined(kernel, row, values) for row in matrix]
-    results = [_combined(kernel, matrix[0], values)]
-    for i in pairs:
-        even, odd = (
-            _combined(kernel, (matrix[i] + s * matrix[i + 1]) / 2, values) for s in (1, -1)
-        )
-        results += [even + odd, even - odd]
-    return [*results, _combined(kernel, matrix[-1], values)]
-
-
-def _combined(kernel: Kernel, factors: np.ndarray, values: Sequence[Expr]) -> Expr:
-    terms = [(float(f), value) for f, value in zip(factors, values, strict=True) if abs(f) > 1e-9]
-    (first, total), *others = sorted(terms, key=lambda term: term[0] != 1)
-    total = total * real(first)
-    for factor, value in others:
-        total = value * real(factor) + total
-    return kernel.let(total)
-
-
-@functools.cache
-def _matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The transforms of the input, of the weights, and back to the output."""
-    points = np.array([0, *(sign * point for point in _POINTS[size] for sign in (1, -1))])
-    others = [np.delete(points, place) for place in range(len(points))]
-    forward = [[*np.poly(roots)[::-1], 0] for roots in others] + [np.poly(points)[::-1]]
-    scales = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
-
-    def powers(count: int) -> np.ndarray:
-        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
-
-    return np.array(forward), powers(3) / np.array([*scales, 1])[:, None], powers(size).T

@@ -14,7 +14,7 @@ from tvm_prep.cpu.tir_sizes import Expr
 
 def scalar_in(view: View | None) -> float | None:
     """The value of a float constant that has only one."""
-    array = view and view.storage.array
+    array = None if view is None else view.storage.array
     return (
         array.item() if array is not None and array.size == 1 and array.dtype.kind == "f" else None
     )

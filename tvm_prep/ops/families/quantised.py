@@ -50,7 +50,7 @@ def integer_product_fault(node: ir.Node) -> str | None:
     is_depthwise = attribute(node, "group", 1) > 1 and weights.shape[1] == 1
     if is_depthwise or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
         return "one channel in each group, or automatic padding"
-    return "a zero point for each filter" if zero and np.size(constant(zero)) > 1 else None
+    return "a zero point for each filter" if zero and dims_of(zero) not in ([], [1]) else None
 
 
 def block_operands(node: ir.Node) -> list[ir.Value | None]:

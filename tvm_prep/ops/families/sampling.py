@@ -11,7 +11,6 @@ from tvm_prep.graph.nodes import (
     made_by,
     operand,
     required,
-    static_shape,
 )
 from tvm_prep.ops.families.common import (
     float32_only,
@@ -27,7 +26,6 @@ from tvm_prep.ops.record import (
     always,
     define,
     light,
-    when_open,
 )
 from tvm_prep.ops.sizes.facts import Sizes
 from tvm_prep.ops.sizes.size import Size, is_static, typical
@@ -81,12 +79,6 @@ def _scaled(sizes: Sizes, length: Size, scale: np.floating | None) -> Size:
     return sizes.algebra.fresh(about=int(typical(length) * scale))
 
 
-def _importer_misreads(node: ir.Node, sizes: Sizes) -> bool:
-    """It takes integers through float32, and divides by zero at a size of 1."""
-    shape = sizes.ranked(node.inputs[0])
-    return when_open(node, sizes) or required(node, 0).dtype != ir.DataType.FLOAT or 1 in shape[2:]
-
-
 def _roi_pool(sizes: Sizes, node: ir.Node) -> OutputShapes:
     count, width = input_shape(sizes, node, 1)
     sizes.stretch(node, 1, [count, sizes.equal(node, [5, width])])
@@ -102,12 +94,7 @@ def _roi_align(sizes: Sizes, node: ir.Node) -> OutputShapes:
 
 
 def _refused_resize(node: ir.Node) -> str | None:
-    """With fixed sizes the rules bring it to the plain form. With open ones we convert it."""
-    steering = (value for value in node.inputs[2:] if value is not None)
-    if static_shape(node.inputs[0]) is not None and all(constant(v) is not None for v in steering):
-        return unplain_resize(node)
-    dtype = required(node, 0).dtype
-    blends = attribute(node, "mode", "nearest") != "nearest"
+    dtype, blends = required(node, 0).dtype, attribute(node, "mode", "nearest") != "nearest"
     return (
         "it interpolates integers" if blends and dtype and not dtype.is_floating_point() else None
     )
@@ -145,7 +132,7 @@ define(
             2: ("scales", Need.SIZES),
             3: ("sizes", Need.SIZES),
         },
-        converted=_importer_misreads,
+        converted=always,
         shape=_resize,
         refuses=[_refused_resize],
     ),

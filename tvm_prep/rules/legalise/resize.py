@@ -7,8 +7,15 @@ from tvm_prep.graph.builder import Builder
 from tvm_prep.graph.nodes import attribute, dims_of, dtype_of, operand, required
 from tvm_prep.ops.families.sampling import unplain_resize
 from tvm_prep.ops.table import untrusted_form
-from tvm_prep.rules.legalise.interpolation import Axis, nearest_indices, outside, resized_axes, taps
-from tvm_prep.rules.rule import Replacement, node_rule
+from tvm_prep.rules.legalise.interpolation import (
+    Axis,
+    coordinate_mode,
+    nearest_indices,
+    outside,
+    resized_axes,
+    taps,
+)
+from tvm_prep.rules.rule import Replacement, keeps_whole, node_rule
 
 
 @node_rule("Resize")
@@ -30,6 +37,7 @@ def rewrite_resize(node: ir.Node, build: Builder) -> Replacement:
     becomes weighted Gathers.
 
     The importer is right only for whole factors on the spatial axes, given as `scales`.
+    `compile` and `from_onnx` need this only for `tf_crop_and_resize`, and have a kernel otherwise.
     """
     x = required(node, 0)
     # One whose sizes are open has a conversion of its own.
@@ -37,6 +45,9 @@ def rewrite_resize(node: ir.Node, build: Builder) -> Replacement:
         return None
     if not axes:
         return x
+    is_cropped = coordinate_mode(node) == "tf_crop_and_resize"
+    if keeps_whole(build.model) and not is_cropped and not untrusted_form(node):
+        return None
     mode = attribute(node, "mode", "nearest")
     if (plain := _as_plain_resize(node, axes, build)) is not None:
         return plain

@@ -66,7 +66,7 @@ class _Window:
 def explicit_pads(node: ir.Node, kernel: list[int]) -> list[int] | None:
     """The `pads` of any kind of convolution. None where they depend on an open size."""
     window = _Window.of(node, kernel)
-    return window and window.pads(node)
+    return None if window is None else window.pads(node)
 
 
 def _halves(totals: list[int], extra_at_end: bool) -> list[int]:

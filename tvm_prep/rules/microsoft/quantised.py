@@ -22,6 +22,10 @@ from tvm_prep.rules.quantised.standard import requantised
 from tvm_prep.rules.rule import Replacement, keeps_whole, report_of
 
 EXPANSIONS = Expansions()
+ROUNDED_DATA = (
+    "MatMulNBits has accuracy_level=4, so its activations are rounded to 8 bits, "
+    "as in ONNX Runtime."
+)
 _POOL_ATTRIBUTES = "auto_pad ceil_mode count_include_pad kernel_shape pads strides"
 
 
@@ -168,10 +172,7 @@ def _dynamic_matmul(call: Call) -> Replacement:
 def _matmul_n_bits(call: Call) -> Replacement:
     """`accuracy_level` only permits less precision than float32."""
     if keeps_whole(call.model) and call.get("accuracy_level") == 4 and call.get("bits", 4) < 8:
-        report_of(call.model).note(
-            "MatMulNBits has accuracy_level=4, so its activations are rounded to 8 bits, "
-            "as in ONNX Runtime."
-        )
+        report_of(call.model).note(ROUNDED_DATA)
     call.leave_to_its_kernel(blocks_fault)
     a, packed, scales, zeros, groups, bias = call.operands(6)
     depth, columns, bits = call.get("K"), call.get("N"), call.get("bits", 4)

@@ -21,7 +21,7 @@ _SCALES_A_SUM = "tvm_prep.scales_a_sum"
 
 
 def _dequantiser(value: ir.Value | None) -> ir.Node | None:
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     if node is None or node.op_type != "DequantizeLinear" or node.domain not in ("", MICROSOFT):
         return None
     return node if (value and value.dtype) == required(node, 1).dtype == FLOAT else None

@@ -120,18 +120,24 @@ class Judge:
         return [check for check, _ in verdicts]
 
     def _warn_of_noise(self, checks: list[OutputCheck], case: Case) -> None:
-        """Say so where an output passed only by the limit for quantised graphs."""
+        """Name the worst output that passed only by the limit for quantised graphs."""
         usual = replace(self.tolerance, quantised=False)
-        for check, expected in zip(checks, case.expected, strict=True):
-            if check.error and check.error > usual.allowed(expected, check.noise):
-                warnings.warn(
-                    f"Output {check.name!r} of the {check.what} is off by "
-                    f"{check.error / check.largest:.1%} of its largest value. It passes only "
-                    "because this quantised model itself moves by "
-                    f"{(check.noise or 0) / check.largest:.1%} when its roundings flip. "
-                    "Check its accuracy on your own data.",
-                    stacklevel=2,
-                )
+        noisy = [
+            check
+            for check, expected in zip(checks, case.expected, strict=True)
+            if check.error and check.error > usual.allowed(expected, check.noise)
+        ]
+        if noisy:
+            check = max(noisy, key=lambda check: (check.error or 0) / check.largest)
+            warnings.warn(
+                f"Output {check.name!r} of the {check.what} is off by "
+                f"{(check.error or 0) / check.largest:.1%} of its largest value. It passes only "
+                "because this quantised model itself moves by "
+                f"{(check.noise or 0) / check.largest:.1%} when its roundings flip. "
+                + f"So do {len(noisy) - 1} other outputs. " * (len(noisy) > 1)
+                + "Check its accuracy on your own data.",
+                stacklevel=2,
+            )
 
     def _verdict(
         self, outputs: Sequence[Any], case: Case, place: int, what: str

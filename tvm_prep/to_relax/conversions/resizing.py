@@ -1,4 +1,4 @@
-"""Resize: by whole factors, which is the form that the rules leave, and any form at open sizes."""
+"""Resize in any form. Its tables are constants, or else kernels fill them at run time."""
 
 import functools
 from collections.abc import Sequence
@@ -18,7 +18,9 @@ from tvm_prep.graph.nodes import attribute, constant, describe, dtype_of, operan
 from tvm_prep.ops.families.sampling import resize_scales
 from tvm_prep.ops.sizes.algebra import root_symbols
 from tvm_prep.ops.sizes.size import Size, exact_quotient
+from tvm_prep.rules.legalise import interpolation
 from tvm_prep.rules.legalise.interpolation import coordinate_mode
+from tvm_prep.runtime.tvm_tensors import to_tensor
 from tvm_prep.to_relax.conversions import resize_tables as tables
 from tvm_prep.to_relax.conversions.table import converts
 from tvm_prep.to_relax.emitter import Emitter, RelaxExpr
@@ -37,7 +39,23 @@ _REPEATING = {
 
 @converts("Resize")
 def _resize(code: Emitter, node: ir.Node) -> RelaxExpr:
-    return _Resize(code, node).emit()
+    axes = interpolation.resized_axes(node)
+    if axes is None or coordinate_mode(node) == "tf_crop_and_resize":
+        return _Resize(code, node).emit()
+    if not axes:
+        return code.operand(node, 0)
+    dtype = str(dtype_of(node.outputs[0]))
+    if attribute(node, "mode", "nearest") == "nearest":
+        given = [interpolation.nearest_indices(node, axis)[:, None] for axis in axes]
+    else:
+        indices, weights = zip(*(interpolation.taps(node, axis) for axis in axes), strict=True)
+        given = [*(each.T for each in indices), *(each.T.astype(dtype) for each in weights)]
+    return code.composite(
+        resample,
+        [code.operand(node, 0), *(relax.const(to_tensor(table)) for table in given)],
+        [(code.shape(node.outputs[0]), dtype)],
+        axes=[axis.index for axis in axes],
+    )
 
 
 class _Resize:

@@ -1,11 +1,13 @@
 """The short patterns: bytes that a window widens itself, RMSNorm, and tied embeddings."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from tvm_prep.cpu.kernels.gathering import packed_rows
+from tvm_prep.cpu.kernels.nest import LoopNest
 from tvm_prep.cpu.kernels.reduction import SUM, spread_sum
 from tvm_prep.cpu.passes.chains import chained
 from tvm_prep.cpu.passes.graph import Alias, Anchor, Elementwise, Tensor
@@ -36,7 +38,8 @@ def widen_in_window(around: Surroundings, anchor: Anchor) -> Anchor | None:
             return None
         assert isinstance(node, Elementwise)
         tensor, nodes = source, [node, *nodes]
-    plan = partial(anchor.plan, widen=chained(nodes, tensor, around.view)[1])
+    planner: Callable[..., Sequence[LoopNest]] = anchor.plan
+    plan = partial(planner, widen=chained(nodes, tensor, around.view)[1])
     return replace(anchor, inputs=[tensor, *anchor.inputs[1:]], plan=plan)
 
 

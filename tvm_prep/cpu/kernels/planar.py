@@ -1,0 +1,221 @@
+"""Convolution and pooling with vectors along the width, on channels-first data (NCHW).
+
+It serves layers with too few channels to fill a vector, and those whose input and output would
+both have to be transposed. A tile holds some filters by some vectors of one row.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from tvm import tirx
+
+from tvm_prep.cpu.kernels.builder import Kernel, overlapped
+from tvm_prep.cpu.kernels.contraction import stored_vectors
+from tvm_prep.cpu.kernels.elementwise import fill
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.reduction import SUM, Reducer
+from tvm_prep.cpu.kernels.sliding import Window, tap_range
+from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
+from tvm_prep.cpu.kernels.tiles import Panels
+from tvm_prep.cpu.kernels.vector_math import real
+from tvm_prep.cpu.layout import View, dense_view, merge_axes
+from tvm_prep.cpu.target import Machine
+from tvm_prep.cpu.tir_sizes import as_expr, size_of
+from tvm_prep.ops.sizes.size import Size, ceil_div, product, static, typical
+
+# Cycles for each element of a copy or a transpose that stays in the last-level cache, as measured.
+COPY_CYCLES = 0.4
+_UNROLLED_TAPS = 3
+# Half of the loads of a window straddle two cache lines, and then count twice.
+_LOADS_PER_CYCLE = 2 / 1.5
+
+
+def is_planar(data: View) -> bool:
+    """Whether `[batch, channels, space]` is dense along its width."""
+    return data.strides[-1] == 1
+
+
+def _tile(machine: Machine, filters: int, extent: Size) -> tuple[int, int, float]:
+    """The filters and the vectors of the best tile, and its cycles for each product of a row."""
+    needed = max(math.ceil(typical(extent) / machine.lanes), 1)
+
+    def cycles(rows: int, vectors: int) -> float:
+        step = max(rows * vectors / 2, vectors / _LOADS_PER_CYCLE + rows / 2, 4) + 0.5
+        return step * math.ceil(filters / rows) * math.ceil(needed / vectors)
+
+    tiles = [
+        (rows, vectors, cycles(rows, vectors))
+        for rows in range(1, min(filters, 12) + 1)
+        for vectors in range(1, min(needed, 8) + 1)
+        if rows * vectors + vectors * (rows > 1) + 1 <= machine.registers
+    ]
+    return min(tiles, key=lambda tile: tile[2])
+
+
+def planar_cycles(task: KernelTask, filters: int, terms: float, step: int = 1) -> float:
+    """For a layer with that many filters in a group, whose outputs each sum `terms` products.
+
+    A transposed convolution writes every `step`th output of a row at a time.
+    """
+    data, (batch, channels, *space, width) = task.inputs[0], task.shape
+    if typical(width) // step < task.machine.lanes:
+        return math.inf
+    rows = typical(product([batch, channels, *space])) // filters * step
+    # The next layer will want its channels last, if it has enough of them.
+    turned = not task.is_handed_over and typical(channels) >= task.machine.lanes
+    copied = typical(product(data.shape)) + typical(product(task.shape)) * (turned + 2 * (step > 1))
+    return (
+        rows * terms * _tile(task.machine, filters, ceil_div(width, step))[2] + COPY_CYCLES * copied
+    )
+
+
+def slide_along_rows(
+    task: KernelTask,
+    writer: Writer,
+    source: Fused,
+    weights: View | None,
+    windows: Sequence[Window],
+    reducer: Reducer = SUM,
+) -> LoopNest:
+    """The operands are those of `contract`. With no weights, `k` and `n` are 1, and it pools."""
+    groups = source.views[0].rank - len(windows) - 1
+    if (
+        weights is not None
+        and source.views[0].dtype == "float32"
+        and all(w == Window() for w in windows)
+    ):
+        data, *views = merge_axes(
+            [source.views[0], *writer.views], groups + 1, groups + len(windows)
+        )
+        writer, source, windows = (
+            writer.with_views(views),
+            Fused.copy(data),
+            windows[: data.rank - groups - 1],
+        )
+        weights = weights.permute([*range(groups), -2, -1]).insert_axes(groups, len(windows))
+    extent, filters = writer.output.shape[-2], static(writer.output.shape[-1])
+    rows, vectors, _ = _tile(task.machine, filters, extent)
+    panels = Panels(extent, task.machine.lanes, vectors)
+    data, window = _by_phase(task, source, windows[-1], panels, reducer.identity)
+    if weights is not None and (array := weights.numpy()) is not None and array.size:
+        weights = View.constant(array)
+    terms = product(weights.shape[groups:-1]) if weights else 0
+    nest = _rows(writer, data, weights, [*windows[:-1], window], _Tile(rows, panels), reducer)
+    macs = product(writer.output.shape) * terms
+    return replace(nest, macs=macs if isinstance(macs, int) else 0)
+
+
+def _by_phase(
+    task: KernelTask, source: Fused, window: Window, panels: Panels, padding: float
+) -> tuple[View, Window]:
+    """`[..., width, k]` as `[..., phase, width, k]`, with its padding, and dense along the width.
+
+    Phase `p` has the elements at `p`, `p + step` and so on, so that a stride needs no gather.
+    """
+    data, step, axis = source.views[0], window.step, source.views[0].rank - 2
+    is_ready = data.strides[axis] == 1 and data.dtype == "float32" and step == 1
+    if (is_ready and not window.is_padded and panels.overlaps) or not window.size:
+        return data.insert_axes(axis), window
+    length = data.shape[axis]
+    outputs = panels.columns if panels.overlaps else panels.count * panels.width
+    room = outputs + (window.size - 1) * window.dilation // step
+    # What is broadcast is copied once.
+    outer = [
+        1 if stride == 0 else extent
+        for extent, stride in zip(data.shape[:axis], data.strides, strict=False)
+    ]
+    shape = [*outer, step, room, data.shape[-1]]
+    phases = dense_view(shape, "float32", [*range(axis), axis + 2, axis, axis + 1])
+    constant, nests = Fused([], lambda *_: real(padding), [f"fill {padding}"]), []
+    for phase in range(step):
+        row = phases.slice(axis, phase, 1).permute([*range(axis), axis + 1, axis + 2])
+        padded = max(-((phase - window.before) // step), 0)
+        ahead, first = _least(padded, room), padded * step + phase - window.before
+        count = _least(_at_least_0(ceil_div(length - first, step)), room - ahead)
+        view = replace(data, shape=(*outer, *data.shape[axis:])).slice(axis, first, count, step)
+        parts = (
+            (0, ahead, constant),
+            (ahead, count, replace(source, views=[view])),
+            (ahead + count, room - ahead - count, constant),
+        )
+        nests += [
+            fill(Writer(row.slice(axis, start, n), part), task.machine.lanes)
+            for start, n, part in parts
+            if n != 0
+        ]
+    task.ahead("pad", phases, *nests)
+    return phases.broadcast([*data.shape[:axis], *shape[axis:]]), replace(window, before=0, after=0)
+
+
+def _least(a: Size, b: Size) -> Size:
+    return size_of(tirx.min(as_expr(a), as_expr(b)))
+
+
+def _at_least_0(size: Size) -> Size:
+    return size_of(tirx.max(as_expr(size), as_expr(0)))
+
+
+@dataclass(frozen=True)
+class _Tile:
+    filters: int
+    panels: Panels
+
+
+@loop_nest
+def _rows(
+    kernel: Kernel,
+    writer: Writer,
+    data: View,
+    weights: View | None,
+    windows: Sequence[Window],
+    tile: _Tile,
+    reducer: Reducer,
+) -> None:
+    (*outer, _, filters), (*others, last), panels = writer.output.shape, windows, tile.panels
+    groups, lanes, count = len(outer) - len(others), panels.lanes, tile.filters * panels.vectors
+    work = count * (math.prod(w.size for w in windows) * data.shape[-1] + writer.fused.cost)
+    with kernel.grid([*outer, panels.count, ceil_div(filters, tile.filters)], work) as (
+        *index,
+        panel,
+        part,
+    ):
+        first = kernel.let(overlapped(part, tile.filters, static(filters)))
+        columns = [kernel.let(panels.column(panel, vector)) for vector in range(panels.vectors)]
+        totals = kernel.registers(count, lanes, reducer.identity)
+        with ExitStack() as loops:
+            taps, row = [], index[:groups]
+            for axis, window in enumerate(others, groups):
+                start, number = tap_range(window, index[axis], data.shape[axis])
+                taps.append(loops.enter_context(kernel.loop(number, start)))
+                row.append(window.position(index[axis], taps[-1]))
+            k = loops.enter_context(kernel.loop(data.shape[-1]))
+            is_short = last.size <= _UNROLLED_TAPS
+            for tap in (
+                range(last.size) if is_short else [loops.enter_context(kernel.loop(last.size))]
+            ):
+                offset = last.position(0, tap)
+                at = [[*row, offset % last.step, c + offset // last.step, k] for c in columns]
+                values = [kernel.let(kernel.load(data, place, lanes, -2)) for place in at]
+                for f in range(tile.filters):
+                    if weights is not None:
+                        factor = kernel.let(
+                            kernel.load(weights, [*index[:groups], *taps, tap, k, first + f])
+                        )
+                    for i, value in enumerate(values, f * panels.vectors):
+                        totals[i] = reducer.combine(
+                            totals[i], value if weights is None else value * factor
+                        )
+        results = kernel.scratch(count * lanes)
+        for i in range(count):
+            results.write(i * lanes, totals[i])
+        by_row = writer.rearranged(lambda view: view.move(-1, -2))
+        with kernel.loop(tile.filters) as f:
+            for lane, column, width in stored_vectors(kernel, panels, panel):
+                by_row.write(
+                    kernel,
+                    [*index, first + f, column],
+                    width,
+                    results.read(f * panels.width + lane, width),
+                )

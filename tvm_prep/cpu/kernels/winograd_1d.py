@@ -1,0 +1,217 @@
+"""One-dimensional convolutions with fewer multiplications: Winograd's F(4, 3) and F(4, 5).
+
+A longer kernel is cut into pieces of four taps, as far apart as the tiles are, so that they share
+the transformed input. With a dilation, each offset within it is a sequence of its own. A task
+transforms, multiplies and transforms back on the stack.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import tirx
+
+from tvm_prep.cpu.expressions import select
+from tvm_prep.cpu.kernels.builder import Kernel, Scratch, overlapped
+from tvm_prep.cpu.kernels.channelwise import channels_last
+from tvm_prep.cpu.kernels.elementwise import with_innermost
+from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
+from tvm_prep.cpu.kernels.products import is_whole
+from tvm_prep.cpu.kernels.sliding import Window
+from tvm_prep.cpu.kernels.task import KernelTask, Writer
+from tvm_prep.cpu.kernels.tiles import Panels
+from tvm_prep.cpu.kernels.vector_math import real
+from tvm_prep.cpu.kernels.winograd_matrices import matrices, transform
+from tvm_prep.cpu.layout import View
+from tvm_prep.cpu.tir_sizes import Expr, as_expr
+from tvm_prep.ops.sizes.size import ceil_div, limits, product, static, typical
+
+_SIZE, _VECTORS = 4, 2
+_STACK_BYTES = 1 << 17
+_MOST_ROW_TILES = 4
+# For each transformed vector, on the way in or out.
+_TRANSFORM_CYCLES = 2.5
+_LAST_LEVEL_BYTES_PER_CYCLE = 8
+
+
+@dataclass(frozen=True)
+class _Shape:
+    points: int
+    pieces: int
+    rows: int
+    """Tiles in the registers."""
+    tiles: int
+    """Tiles in a task."""
+
+    @classmethod
+    def of(cls, task: KernelTask, window: Window) -> "_Shape":
+        points = 6 if window.size == 3 else 8
+        pieces, rows = (
+            max(math.ceil((window.size - 1) / _SIZE), 1),
+            6 * task.machine.registers // 16,
+        )
+        fitting = (
+            _STACK_BYTES // (4 * points * static(task.inputs[0].shape[1])) - pieces + 1
+        ) // rows
+        return cls(points, pieces, rows, rows * min(fitting, _MOST_ROW_TILES))
+
+
+def pays(task: KernelTask, windows: Sequence[Window]) -> bool:
+    weights, machine, window = task.inputs[1].numpy(), task.machine, windows[0]
+    if not machine.winograd or machine.bfloat16 or weights is None or len(windows) != 1:
+        return False
+    if window.step != 1 or window.size < 3 or min(weights.shape[:2]) < _VECTORS * machine.lanes:
+        return False
+    # The transform would read the edge of an empty input.
+    has_room = window.before + window.after > (window.size - 1) * window.dilation
+    shape, length = _Shape.of(task, window), typical(task.shape[2])
+    if shape.tiles < 1 or (has_room and limits(task.inputs[0].shape[2])[0] < 1):
+        return False
+    if is_whole(weights) or not np.isfinite(weights).all():
+        return False
+    pairs, each = math.prod(weights.shape[:2]), math.ceil(length / window.dilation / _SIZE)
+    tiles = window.dilation * math.ceil(each / shape.rows) * shape.rows
+    stored = 4 * shape.points * shape.pieces * pairs
+    streaming = (
+        window.dilation * math.ceil(each / shape.tiles) * stored / _LAST_LEVEL_BYTES_PER_CYCLE
+    )
+    multiplying = max(
+        tiles * stored / 4 / machine.lanes / 2, streaming * (stored > machine.cache_bytes)
+    )
+    transforming = tiles * shape.points * sum(weights.shape[:2]) / machine.lanes * _TRANSFORM_CYCLES
+    # It also doubles the weights, so a tie is not enough.
+    return multiplying + transforming < 0.85 * length * window.size * pairs / machine.lanes / 2
+
+
+def convolve_in_tiles(task: KernelTask, windows: Sequence[Window]) -> LoopNest:
+    (window,), order, taps = windows, channels_last(3), np.asarray(task.inputs[1].numpy())
+    shape, panels = _Shape.of(task, window), Panels(task.shape[1], task.machine.lanes, _VECTORS)
+    span = shape.points - _SIZE + 1
+    taps = np.pad(taps.T, [(0, _SIZE * shape.pieces + 1 - window.size), (0, 0), (0, 0)])
+    pieces = np.stack([taps[_SIZE * piece :][:span] for piece in range(shape.pieces)], axis=1)
+    pieces[_SIZE:, :-1] = 0  # Only the last piece has a fifth tap.
+    weights = np.tensordot(matrices(_SIZE, span)[1].astype(np.float32), pieces, 1)
+    data = with_innermost(task, task.inputs[0], 1).permute(order)
+    writer = task.writer(order).rearranged(lambda view: view.permute(order))
+    task.name, task.winograd = "winograd", True
+    nest = _tasks(writer, data, View.constant(panels.pack(weights)), window, shape, panels)
+    macs = product(task.shape) * weights[..., 0].size
+    return replace(nest, macs=macs // _SIZE if isinstance(macs, int) else 0)
+
+
+@loop_nest
+def _tasks(
+    kernel: Kernel,
+    writer: Writer,
+    data: View,
+    weights: View,
+    window: Window,
+    shape: _Shape,
+    panels: Panels,
+) -> None:
+    """The weights are `[panel, point, piece, channel, lane]`."""
+    (batch, length, _), depth, gap = writer.output.shape, static(data.shape[-1]), window.dilation
+    work, stored = (
+        shape.tiles * static(product(weights.shape)) // panels.lanes,
+        shape.tiles + shape.pieces - 1,
+    )
+    with kernel.grid([batch, ceil_div(length, gap * _SIZE * shape.tiles), gap], work) as (
+        image,
+        part,
+        phase,
+    ):
+        first = kernel.let(part * (gap * _SIZE * shape.tiles) + phase)
+        left = kernel.let(
+            tirx.min((as_expr(length) - first + (gap - 1)) // gap, as_expr(_SIZE * shape.tiles))
+        )
+        groups = kernel.let((left + (_SIZE * shape.rows - 1)) // (_SIZE * shape.rows))
+        spread = kernel.scratch(shape.points * stored * depth)
+        mixed = kernel.scratch(shape.points * shape.tiles * panels.width)
+        with kernel.loop(groups * shape.rows + (shape.pieces - 1)) as tile:
+            places = [window.position(first, tile * _SIZE + i) for i in range(shape.points)]
+            for channel, values in _transformed(kernel, data, image, places, panels.lanes):
+                for point, value in enumerate(values):
+                    spread.write((point * stored + tile) * depth + channel, value)
+        with kernel.loop(panels.count) as panel:
+            with kernel.loop(shape.points) as point, kernel.loop(groups) as group:
+                start = kernel.let((point * stored + group * shape.rows) * depth)
+                for i, total in enumerate(
+                    _multiplied(kernel, spread, start, weights, [panel, point], shape, panels)
+                ):
+                    mixed.write(
+                        ((point * shape.tiles + group * shape.rows) * _VECTORS + i) * panels.lanes,
+                        total,
+                    )
+            with kernel.loop((left + (_SIZE - 1)) // _SIZE) as tile:
+                results = _transformed_back(kernel, mixed, tile, shape, panels)
+                count = tirx.min(as_expr(_SIZE), left - tile * _SIZE)
+                with kernel.loop(count) as i, kernel.loop(_VECTORS) as vector:
+                    index = [image, first + (tile * _SIZE + i) * gap, panels.column(panel, vector)]
+                    value = results.read((i * _VECTORS + vector) * panels.lanes, panels.lanes)
+                    writer.write(kernel, index, panels.lanes, value)
+
+
+def _transformed(
+    kernel: Kernel, data: View, image: Expr, places: Sequence[Expr], lanes: int
+) -> Iterator[tuple[Expr, list[Expr]]]:
+    """Loop over the channels of one tile. Yields the first of a vector, and its points."""
+    length, depth = as_expr(data.shape[1]), static(data.shape[2])
+    matrix = matrices(_SIZE, len(places) - _SIZE + 1)[0]
+    is_inside = kernel.let(tirx.And(places[0] >= 0, places[-1] < length))
+    for at_border in (False, True):
+        with kernel.when(tirx.Not(is_inside) if at_border else is_inside):
+            safe = [
+                kernel.let(tirx.max(tirx.min(at, length - 1), as_expr(0)) if at_border else at)
+                for at in places
+            ]
+            with kernel.loop(math.ceil(depth / lanes)) as vector:
+                channel = kernel.let(overlapped(vector, lanes, depth))
+                values = [kernel.load(data, [image, at, channel], lanes) for at in safe]
+                if at_border:
+                    values = [
+                        select(tirx.EQ(a, b), v, real(0))
+                        for a, b, v in zip(places, safe, values, strict=True)
+                    ]
+                yield channel, transform(kernel, matrix, list(map(kernel.let, values)))
+
+
+def _multiplied(
+    kernel: Kernel,
+    spread: Scratch,
+    start: Expr,
+    weights: View,
+    at: list[Expr],
+    shape: _Shape,
+    panels: Panels,
+) -> list[Expr]:
+    """The next piece of a tile meets the next tile's input, which follows it in `spread`."""
+    depth, lanes = static(weights.shape[3]), panels.lanes
+    sums = kernel.registers(shape.rows * _VECTORS, lanes, 0)
+    with kernel.loop(shape.pieces * depth) as k:
+        factors = [
+            kernel.let(kernel.load(weights, [*at, 0, k, v * lanes], lanes)) for v in range(_VECTORS)
+        ]
+        for row in range(shape.rows):
+            value = kernel.let(spread.read(start + row * depth + k, 1))
+            for i, factor in enumerate(factors, row * _VECTORS):
+                sums[i] = factor * value + sums[i]
+    return [sums[i] for i in range(shape.rows * _VECTORS)]
+
+
+def _transformed_back(
+    kernel: Kernel, mixed: Scratch, tile: Expr, shape: _Shape, panels: Panels
+) -> Scratch:
+    """`[output, vector]` of one tile."""
+    results, lanes = kernel.scratch(_SIZE * panels.width), panels.lanes
+    with kernel.loop(_VECTORS) as vector:
+        starts = (
+            ((point * shape.tiles + tile) * _VECTORS + vector) * lanes
+            for point in range(shape.points)
+        )
+        points = [kernel.let(mixed.read(start, lanes)) for start in starts]
+        for i, value in enumerate(
+            transform(kernel, matrices(_SIZE, shape.points - _SIZE + 1)[2], points)
+        ):
+            results.write((i * _VECTORS + vector) * lanes, value)
+    return results

@@ -1,0 +1,60 @@
+"""The transforms of Winograd's algorithm, and their products with vectors."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tvm_prep.cpu.kernels.builder import Kernel
+from tvm_prep.cpu.kernels.vector_math import real
+from tvm_prep.cpu.tir_sizes import Expr
+
+# The polynomials are evaluated at 0, at these points and their negatives, and at infinity.
+# Points near 1 lose less precision than the textbook's 1 and 2.
+_POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+
+
+def transform(kernel: Kernel, matrix: np.ndarray, values: list[Expr]) -> list[Expr]:
+    """`matrix @ values`. A point and its negative share most of their work."""
+    pairs = range(1, max(matrix.shape) - 1, 2)
+    if len(matrix) < len(values):
+        matrix, values = matrix.copy(), list(values)
+        for i in pairs:
+            values[i : i + 2] = (
+                kernel.let(values[i] + values[i + 1]),
+                kernel.let(values[i] - values[i + 1]),
+            )
+            matrix[:, i : i + 2] = matrix[:, i : i + 2] @ [[0.5, 0.5], [0.5, -0.5]]
+        return [_combined(kernel, row, values) for row in matrix]
+    results = [_combined(kernel, matrix[0], values)]
+    for i in pairs:
+        even, odd = (
+            _combined(kernel, (matrix[i] + s * matrix[i + 1]) / 2, values) for s in (1, -1)
+        )
+        results += [even + odd, even - odd]
+    return [*results, _combined(kernel, matrix[-1], values)]
+
+
+def _combined(kernel: Kernel, factors: np.ndarray, values: Sequence[Expr]) -> Expr:
+    terms = [(float(f), value) for f, value in zip(factors, values, strict=True) if abs(f) > 1e-9]
+    (first, total), *others = sorted(terms, key=lambda term: term[0] != 1)
+    total = total * real(first)
+    for factor, value in others:
+        total = value * real(factor) + total
+    return kernel.let(total)
+
+
+@functools.cache
+def matrices(size: int, taps: int = 3) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The transforms of the input, of the weights, and back to the output."""
+    points = np.array(
+        [0, *(sign * point for point in _POINTS[size + taps - 1] for sign in (1, -1))]
+    )
+    others = [np.delete(points, place) for place in range(len(points))]
+    forward = [[*np.poly(roots)[::-1], 0] for roots in others] + [np.poly(points)[::-1]]
+    scales = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    return np.array(forward), powers(taps) / np.array([*scales, 1])[:, None], powers(size).T
