@@ -46,6 +46,25 @@ def temporal() -> nn.Module:
     return nn.Sequential(*layers, nn.Conv1d(32, 1, 7, 1, 3))
 
 
+class Segmenter(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = torchvision.models.segmentation.lraspp_mobilenet_v3_large(
+            weights_backbone=None
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.network(x)["out"]
+
+
+def upscaler() -> nn.Module:
+    """FSRCNN, for three times the size."""
+    layers: list[nn.Module] = []
+    for depth, width, size in ((1, 56, 5), (56, 12, 1), *[(12, 12, 3)] * 4, (12, 56, 1)):
+        layers += [nn.Conv2d(depth, width, size, padding="same"), nn.PReLU(width)]
+    return nn.Sequential(*layers, nn.ConvTranspose2d(56, 1, 9, 3, 4, 2))
+
+
 FAMILIES = {
     "vit": vision_transformer,
     "speech": SpeechEncoder,
@@ -53,6 +72,9 @@ FAMILIES = {
     "efficientnet": torchvision.models.efficientnet_b0,
     "temporal": temporal,
     "crnn": lambda: Recurrent(256, 256, 2, bidirectional=True),
+    "segmenter": Segmenter,
+    "upscaler": upscaler,
+    "video": torchvision.models.video.r3d_18,
 }
 
 

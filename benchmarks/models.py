@@ -268,6 +268,9 @@ OTHER_FAMILIES = {
         ("efficientnet", "EfficientNet-B0", (1, 3, 224, 224)),
         ("temporal", "1-D convolutions", (1, 1, 16000)),
         ("crnn", "Bidirectional LSTM", (200, 1, 256)),
+        ("segmenter", "LR-ASPP segmenter", (1, 3, 512, 512)),
+        ("upscaler", "FSRCNN super-resolution", (1, 1, 180, 320)),
+        ("video", "3-D ResNet-18", (1, 3, 8, 56, 56)),
     )
 }
 MODELS = STATIC_MODELS | OTHER_FAMILIES | DYNAMIC_MODELS | QUANTISED_MODELS

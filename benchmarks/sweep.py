@@ -96,7 +96,7 @@ def main() -> int | str:
         write_section("Single layers", METHOD, [*summary, "", *table(columns, rows[:LISTED])])
         missed += [f"too few layers are within {USUAL_LIMIT}"] * int(share < USUAL_SHARE)
         missed += [f"{name} is over {MAX_WORST}" for name in ranked if ratios[name] > MAX_WORST]
-        missed += ["the cases in slow/"] * (mean > MAX_SLOW_MEAN or max(slow) > USUAL_LIMIT)
+        missed += ["the cases in slow/"] * int(mean > MAX_SLOW_MEAN or max(slow) > USUAL_LIMIT)
     return "\n".join(f"MISSED {fault}" for fault in missed) or 0
 
 

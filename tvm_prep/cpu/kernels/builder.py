@@ -50,6 +50,13 @@ class Kernel:
             vector = tirx.BufferLoad(buffer, [*at[:-1], _span(at[-1], lanes)])
             single = widen(tirx.BufferLoad(buffer, at), lanes)
             return tirx.if_then_else(as_expr(stride) > 0, vector, single)
+        elif lanes >= 4 and stride == 2 and view.dtype != "bool":
+            # Two whole loads, of which the second is moved back by one to stay inside.
+            buffer, (*zeros, at) = self._locate(view, index, 1, axis)
+            halves = [
+                tirx.BufferLoad(buffer, [*zeros, _span(at + n, lanes)]) for n in (0, lanes - 1)
+            ]
+            return tirx.Shuffle(halves, [i + (i >= lanes) for i in range(0, 2 * lanes, 2)])
         return tirx.BufferLoad(*self._locate(view, index, lanes, axis))
 
     def store(

@@ -11,13 +11,13 @@ from tvm_prep.cpu.kernels.composite import composite
 from tvm_prep.cpu.kernels.contraction import contract
 from tvm_prep.cpu.kernels.elementwise import copy
 from tvm_prep.cpu.kernels.nest import LoopNest
-from tvm_prep.cpu.kernels.planar import COPY_CYCLES, planar_cycles, slide_along_rows
+from tvm_prep.cpu.kernels.planar import TRANSPOSE_CYCLES, planar_cycles, slide_along_rows
 from tvm_prep.cpu.kernels.sliding import Window
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View
 from tvm_prep.ops.sizes.size import Size, ceil_div, product, static, typical
 
-_MANY_CHANNELS, _LONG_STRIDE = 16, 128
+_MANY_CHANNELS, _FIRST_LEVEL_FLOATS = 16, 1 << 13
 
 
 def convolve(task: KernelTask, windows: Sequence[Window], groups: int) -> list[LoopNest]:
@@ -36,7 +36,7 @@ def integer_conv(task: KernelTask, windows: Sequence[Sequence[int]], groups: int
 
 def _direct(task: KernelTask, windows: Sequence[Window], groups: int) -> list[LoopNest]:
     weights = task.inputs[1]
-    multiply, writer, data = _laid_out(task, groups, typical(product(weights.shape[1:])))
+    multiply, writer, data = _laid_out(task, groups, typical(product(weights.shape[1:])), windows)
     # [out, in, taps] to [group, taps of the batch axis, taps, in, out]
     weights = (
         _split(weights, 0, groups).permute([0, *range(3, weights.rank + 1), 2, 1]).insert_axes(1)
@@ -45,18 +45,23 @@ def _direct(task: KernelTask, windows: Sequence[Window], groups: int) -> list[Lo
 
 
 def _laid_out(
-    task: KernelTask, groups: int, terms: float, step: int = 1
+    task: KernelTask, groups: int, terms: float, windows: Sequence[Window], step: int = 1
 ) -> tuple[Callable[..., LoopNest], Writer, View]:
     """The quicker of the two kernels, with its writer and its data, each by group."""
     data, lanes, filters = task.inputs[0], task.machine.lanes, static(task.shape[1]) // groups
     inputs, outputs = (typical(product(shape)) for shape in (data.shape, task.shape))
     # Read in place, each channel would be a cache line of its own, and all in the same few sets.
-    repacks = typical(data.strides[1]) >= _LONG_STRIDE and static(data.shape[1]) >= _MANY_CHANNELS
+    stride, depth = typical(data.strides[1]), static(data.shape[1])
+    repacks = stride > 1 and depth >= _MANY_CHANNELS and stride * depth >= _FIRST_LEVEL_FLOATS
     # A step broadcasts one input, so one vector of filters is half as quick as two.
     cycles = outputs / filters * terms * max(math.ceil(filters / lanes), 2) / 2
-    cycles += COPY_CYCLES * (inputs * repacks + outputs * task.is_handed_over)
+    cycles += TRANSPOSE_CYCLES * (inputs * repacks + outputs * task.is_handed_over)
     is_float = data.dtype == "float32" and not task.machine.bfloat16
-    if is_float and planar_cycles(task, filters, terms, step) < cycles:
+    if (
+        is_float
+        and planar_cycles(task, filters, terms, step, windows[-1].is_padded or windows[-1].step > 2)
+        < cycles
+    ):
         multiply, order = _along_rows, list(range(data.rank))
     else:
         multiply, order = contract, channels_last(data.rank)
@@ -79,7 +84,7 @@ def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int
     weights = task.inputs[1]
     terms = typical(product([weights.shape[0], *weights.shape[2:]])) / groups
     terms /= math.prod(window.step for window in windows)
-    multiply, writer, data = _laid_out(task, groups, terms, windows[-1].step)
+    multiply, writer, data = _laid_out(task, groups, terms, windows, windows[-1].step)
     if multiply is contract and weights.shape[:2] == (groups, 1) and groups > 1:
         multiply = by_channel
     # [in, out, taps] to [group, taps of the batch axis, taps, in, out]

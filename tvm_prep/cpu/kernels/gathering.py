@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tvm_prep.cpu.expressions import Load, call_name, cast, operands, rebuild, walk
+from tvm_prep.cpu.expressions import Load, call_name, cast, operands, rebuild, substitute, walk
 from tvm_prep.cpu.formula import Formula
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import leading_view
@@ -26,6 +26,8 @@ def gather(task: KernelTask, formula: Formula, operator: str) -> list[LoopNest]:
     order.sort(key=lambda axis: task.shape[axis] != 1)
     writer = task.writer(order).rearranged(lambda view: view.permute(order))
     lanes = task.machine.lanes if rank and _copies_along(formula, order[-1]) else 1
+    if lanes == 1 and _is_plain_pad(formula, operator, rank):
+        return [_padding(writer, task.inputs, formula, order, task.machine.lanes)]
     return [_gathering(writer, task.inputs, formula, operator, order, lanes)]
 
 
@@ -48,6 +50,44 @@ def _gathering(
         logical = [index[order.index(axis)] for axis in range(len(order))]
         value = _element(kernel, inputs, formula, operator, logical, width, order[-1])
         writer.write(kernel, index, width, value)
+
+
+@loop_nest
+def _padding(
+    kernel: Kernel,
+    writer: Writer,
+    inputs: Sequence[View],
+    formula: Formula,
+    order: list[int],
+    lanes: int,
+) -> None:
+    """Pad along the innermost axis. No mode skips an input, so a vector's ends tell about all."""
+    is_guarded = call_name(formula.value) == "if_then_else"
+    guard, load = formula.value.args[:2] if is_guarded else (None, formula.value)
+    axis, view = order[-1], inputs[formula.buffer_of(load)]
+    for index, width in kernel.sweep(writer.output.shape, lanes, 4 + writer.fused.cost):
+
+        def logical(lane: Expr, index: Sequence[Expr] = index) -> list[Expr]:
+            return [index[order.index(a)] + (lane if a == axis else 0) for a in range(len(order))]
+
+        ends = [dict(zip(formula.axes, logical(lane), strict=True)) for lane in (0, width - 1)]
+        first, last = ([substitute(at, end).astype("int64") for at in load.indices] for end in ends)
+        inside = [substitute(guard, end) for end in ends if is_guarded]
+        is_whole = kernel.let(
+            tirx.all(tirx.EQ(last[axis] - first[axis], as_expr(width - 1)), *inside)
+        )
+        with kernel.when(is_whole):
+            writer.write(kernel, index, width, kernel.load(view, first, width, axis))
+        with kernel.when(tirx.Not(is_whole)), kernel.loop(width) as lane:
+            value = _element(kernel, inputs, formula, "pad", logical(lane), 1, axis)
+            writer.write(kernel, [*index[:-1], index[-1] + lane], 1, value)
+
+
+def _is_plain_pad(formula: Formula, operator: str, rank: int) -> bool:
+    value = formula.value
+    load = value.args[1] if call_name(value) == "if_then_else" else value
+    is_pad = operator.endswith("pad") and isinstance(load, Load) and len(load.indices) == rank > 0
+    return is_pad and not any(isinstance(item, Load) for at in load.indices for item in walk(at))
 
 
 def _element(

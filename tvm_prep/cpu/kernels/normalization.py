@@ -1,7 +1,6 @@
 """Softmax and layer normalisation. All passes over a row run while it is in the cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -10,12 +9,12 @@ from tvm_prep.cpu.expressions import select, widen
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.elementwise import with_innermost
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
-from tvm_prep.cpu.kernels.reduction import MAXIMUM, SUM, Reducer, reduce_row
+from tvm_prep.cpu.kernels.reduction import MAXIMUM, SUM, Reducer, blocked, reduce_row
 from tvm_prep.cpu.kernels.task import KernelTask, Writer
 from tvm_prep.cpu.kernels.vector_math import exp, real
 from tvm_prep.cpu.layout import View
 from tvm_prep.cpu.tir_sizes import Expr, as_expr
-from tvm_prep.ops.sizes.size import Size, limits
+from tvm_prep.ops.sizes.size import Size, limits, typical
 
 # The longest row whose exponentials are kept on the stack, instead of computed twice.
 _LONGEST_KEPT_ROW = 1 << 15
@@ -44,6 +43,27 @@ class _Row:
             self.writer.write(self.kernel, [*self.index, position], lanes, item(position, lanes))
 
 
+class _Rows(_Row):
+    """As many rows as a vector has lanes, which are neighbours along the last axis but one."""
+
+    def read(self, position: Expr, _lanes: int) -> Expr:
+        return self.kernel.let(
+            self.kernel.load(self.source, [*self.index, position], self.lanes, -2)
+        )
+
+    def reduce(self, reducer: Reducer, item: Callable[[Expr, int], Expr]) -> Expr:
+        total = reducer.start(self.kernel, 1, self.lanes)
+        for position, sums in blocked(self.kernel, reducer, self.extent, total, 1, self.lanes):
+            sums[0] = reducer.combine(sums[0], self.kernel.let(item(position, self.lanes)))
+        return self.kernel.let(total[0])
+
+    def write(self, item: Callable[[Expr, int], Expr]) -> None:
+        writer = self.writer.rearranged(lambda view: view.move(-1, -2))
+        with self.kernel.loop(self.extent) as position:
+            index = [*self.index[:-1], position, self.index[-1]]
+            writer.write(self.kernel, index, self.lanes, item(position, self.lanes))
+
+
 def softmax(task: KernelTask, axis: int, logarithm: bool) -> list[LoopNest]:
     return [_softmax_rows(*_along(task, axis), task.machine.lanes, logarithm)]
 
@@ -53,26 +73,37 @@ def standardise(task: KernelTask, axis: int, epsilon: float) -> list[LoopNest]:
     return [_standardised_rows(*_along(task, axis), task.machine.lanes, epsilon)]
 
 
-def _along(task: KernelTask, axis: int) -> tuple[Writer, View]:
-    """The output and the input, each dense along `axis` and with that axis last."""
-    source = with_innermost(task, task.inputs[0], axis)
+def _along(task: KernelTask, axis: int) -> tuple[Writer, View, bool]:
+    """The output and the input with `axis` last, and whether vectors run across the rows.
+
+    They do where the rows lie side by side, as the pixels of a channels-first map do.
+    """
+    source = task.inputs[0]
+    inner = source.order[-1]
+    across = (
+        inner != axis
+        and source.strides[inner] == 1
+        and typical(source.shape[inner]) >= task.machine.lanes
+    )
+    source = source if across else with_innermost(task, source, axis)
     order = [*(other for other in source.order if other != axis), axis]
-    return task.writer(order).rearranged(lambda view: view.permute(order)), source.permute(order)
+    writer = task.writer(source.order if across else order)
+    return writer.rearranged(lambda view: view.permute(order)), source.permute(order), across
 
 
 @loop_nest
 def _softmax_rows(
-    kernel: Kernel, writer: Writer, source: View, lanes: int, logarithm: bool
+    kernel: Kernel, writer: Writer, source: View, across: bool, lanes: int, logarithm: bool
 ) -> None:
-    with _each_row(kernel, writer, source, lanes) as row:
+    for row in _each_row(kernel, writer, source, across, lanes):
         _softmax_row(row, logarithm)
 
 
 @loop_nest
 def _standardised_rows(
-    kernel: Kernel, writer: Writer, source: View, lanes: int, epsilon: float
+    kernel: Kernel, writer: Writer, source: View, across: bool, lanes: int, epsilon: float
 ) -> None:
-    with _each_row(kernel, writer, source, lanes) as row:
+    for row in _each_row(kernel, writer, source, across, lanes):
         _standardise_row(row, epsilon)
 
 
@@ -93,6 +124,9 @@ def _softmax_row(row: _Row, logarithm: bool) -> None:
         row.write(lambda at, lanes: item(at, lanes) * scale)
 
     shortest, longest = limits(row.extent)
+    if isinstance(row, _Rows):
+        normalise(exponential)
+        return
     if shortest <= _LONGEST_KEPT_ROW:
         with kernel.when(as_expr(row.extent) <= _LONGEST_KEPT_ROW):
             kept = kernel.scratch(int(min(longest, _LONGEST_KEPT_ROW)))
@@ -129,8 +163,13 @@ def _standardise_row(row: _Row, epsilon: float) -> None:
     row.write(lambda at, lanes: (row.read(at, lanes) - mean) * scale)
 
 
-@contextmanager
-def _each_row(kernel: Kernel, writer: Writer, source: View, lanes: int) -> Iterator[_Row]:
+def _each_row(
+    kernel: Kernel, writer: Writer, source: View, across: bool, lanes: int
+) -> Iterator[_Row]:
     *outer, extent = writer.output.shape
+    if across:  # Two vectors, to use whole cache lines.
+        for index, width in kernel.sweep(outer, 2 * lanes, 40 * extent):
+            yield _Rows(kernel, source, writer, index, extent, width)
+        return
     with kernel.grid(outer, 20 * (extent // lanes + 1)) as index:
         yield _Row(kernel, source, writer, index, extent, lanes)

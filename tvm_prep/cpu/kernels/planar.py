@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tvm import tirx
 
@@ -25,9 +26,10 @@ from tvm_prep.cpu.target import Machine
 from tvm_prep.cpu.tir_sizes import as_expr, size_of
 from tvm_prep.ops.sizes.size import Size, ceil_div, product, static, typical
 
-# Cycles for each element of a copy or a transpose that stays in the last-level cache, as measured.
-COPY_CYCLES = 0.4
-_UNROLLED_TAPS = 3
+# For each element of a tensor that outgrows the core's own cache, as `make sweep` shows them.
+_COPY_CYCLES, TRANSPOSE_CYCLES = 0.6, 1.5
+_FEW_PAIRS = 1 << 12
+_UNROLLED_TAPS, _LONGEST_RUN = 3, 64
 # Half of the loads of a window straddle two cache lines, and then count twice.
 _LOADS_PER_CYCLE = 2 / 1.5
 
@@ -35,6 +37,11 @@ _LOADS_PER_CYCLE = 2 / 1.5
 def is_planar(data: View) -> bool:
     """Whether `[batch, channels, space]` is dense along its width."""
     return data.strides[-1] == 1
+
+
+def _is_far_apart(stride: Size, channels: Size) -> bool:
+    """Whether a line of each channel would crowd a few sets of the first-level cache."""
+    return typical(channels) > 8 and typical(stride) % 256 == 0
 
 
 def _tile(machine: Machine, filters: int, extent: Size) -> tuple[int, int, float]:
@@ -54,10 +61,11 @@ def _tile(machine: Machine, filters: int, extent: Size) -> tuple[int, int, float
     return min(tiles, key=lambda tile: tile[2])
 
 
-def planar_cycles(task: KernelTask, filters: int, terms: float, step: int = 1) -> float:
+def planar_cycles(task: KernelTask, filters: int, terms: float, step: int, copies: bool) -> float:
     """For a layer with that many filters in a group, whose outputs each sum `terms` products.
 
-    A transposed convolution writes every `step`th output of a row at a time.
+    A transposed convolution writes every `step`th output of a row at a time. A window that is
+    padded or strided `copies` its input.
     """
     data, (batch, channels, *space, width) = task.inputs[0], task.shape
     if typical(width) // step < task.machine.lanes:
@@ -65,10 +73,15 @@ def planar_cycles(task: KernelTask, filters: int, terms: float, step: int = 1) -
     rows = typical(product([batch, channels, *space])) // filters * step
     # The next layer will want its channels last, if it has enough of them.
     turned = not task.is_handed_over and typical(channels) >= task.machine.lanes
-    copied = typical(product(data.shape)) + typical(product(task.shape)) * (turned + 2 * (step > 1))
-    return (
-        rows * terms * _tile(task.machine, filters, ceil_div(width, step))[2] + COPY_CYCLES * copied
+    moving = typical(product(data.shape)) * (
+        _COPY_CYCLES * (copies or _is_far_apart(data.strides[1], data.shape[1]))
+        if is_planar(data)
+        else TRANSPOSE_CYCLES
     )
+    moving += typical(product(task.shape)) * TRANSPOSE_CYCLES * (turned + 2 * (step > 1))
+    # Many channels outgrow the first-level cache, which the other kernel's panels do not.
+    terms *= 1.25 if typical(data.shape[1]) * filters > _FEW_PAIRS else 1
+    return rows * terms * _tile(task.machine, filters, ceil_div(width, step))[2] + moving
 
 
 def slide_along_rows(
@@ -95,29 +108,66 @@ def slide_along_rows(
             windows[: data.rank - groups - 1],
         )
         weights = weights.permute([*range(groups), -2, -1]).insert_axes(groups, len(windows))
+    shared = [a for a in range(groups) if source.views[0].strides[a] == 0 and weights is not None]
+    widest = max(shared, key=lambda axis: typical(writer.output.shape[axis]), default=None)
+    if (
+        weights
+        and widest is not None
+        and typical(writer.output.shape[widest]) > static(weights.shape[-1])
+    ):
+        # The phases of a transposed convolution read the same input, as filters do.
+        swap = partial(_swapped, axis=widest)
+        data = source.views[0]
+        shape = [*data.shape[:widest], weights.shape[-1], *data.shape[widest + 1 :]]
+        writer, weights, source = (
+            writer.rearranged(swap),
+            swap(weights),
+            Fused.copy(data.broadcast(shape)),
+        )
     extent, filters = writer.output.shape[-2], static(writer.output.shape[-1])
     rows, vectors, _ = _tile(task.machine, filters, extent)
     panels = Panels(extent, task.machine.lanes, vectors)
-    data, window = _by_phase(task, source, windows[-1], panels, reducer.identity)
+    data, window = _by_phase(task, source, windows[-1], panels, reducer.identity, len(windows) > 2)
     if weights is not None and (array := weights.numpy()) is not None and array.size:
         weights = View.constant(array)
     terms = product(weights.shape[groups:-1]) if weights else 0
-    nest = _rows(writer, data, weights, [*windows[:-1], window], _Tile(rows, panels), reducer)
+    # A run of panels stays in the cache while the filters pass, so each writes a long stream.
+    read = (
+        4
+        * panels.width
+        * typical(data.shape[-1])
+        * window.step
+        * math.prod(w.size for w in windows[:-1])
+    )
+    run = min(
+        max(task.machine.cache_bytes // 2 // max(read, 1), 1),
+        _LONGEST_RUN,
+        max(typical(panels.count), 1),
+    )
+    nest = _rows(writer, data, weights, [*windows[:-1], window], _Tile(rows, panels, run), reducer)
     macs = product(writer.output.shape) * terms
     return replace(nest, macs=macs if isinstance(macs, int) else 0)
 
 
+def _swapped(view: View, axis: int) -> View:
+    """With that axis and the last one exchanged."""
+    order = list(range(view.rank))
+    order[axis], order[-1] = order[-1], order[axis]
+    return view.permute(order)
+
+
 def _by_phase(
-    task: KernelTask, source: Fused, window: Window, panels: Panels, padding: float
+    task: KernelTask, source: Fused, window: Window, panels: Panels, padding: float, has_rows: bool
 ) -> tuple[View, Window]:
     """`[..., width, k]` as `[..., phase, width, k]`, with its padding, and dense along the width.
 
     Phase `p` has the elements at `p`, `p + step` and so on, so that a stride needs no gather.
     """
     data, step, axis = source.views[0], window.step, source.views[0].rank - 2
-    is_ready = data.strides[axis] == 1 and data.dtype == "float32" and step == 1
+    is_ready = data.strides[axis] == 1 and data.dtype == "float32" and step <= 2
+    is_ready = is_ready and not (has_rows and _is_far_apart(data.strides[-1], data.shape[-1]))
     if (is_ready and not window.is_padded and panels.overlaps) or not window.size:
-        return data.insert_axes(axis), window
+        return data.unfold(axis, 0, (step, 1), (ceil_div(data.shape[axis], step), step)), window
     length = data.shape[axis]
     outputs = panels.columns if panels.overlaps else panels.count * panels.width
     room = outputs + (window.size - 1) * window.dilation // step
@@ -161,6 +211,7 @@ def _at_least_0(size: Size) -> Size:
 class _Tile:
     filters: int
     panels: Panels
+    run: int
 
 
 @loop_nest
@@ -175,12 +226,14 @@ def _rows(
 ) -> None:
     (*outer, _, filters), (*others, last), panels = writer.output.shape, windows, tile.panels
     groups, lanes, count = len(outer) - len(others), panels.lanes, tile.filters * panels.vectors
-    work = count * (math.prod(w.size for w in windows) * data.shape[-1] + writer.fused.cost)
-    with kernel.grid([*outer, panels.count, ceil_div(filters, tile.filters)], work) as (
-        *index,
-        panel,
-        part,
-    ):
+    work = (
+        tile.run * count * (math.prod(w.size for w in windows) * data.shape[-1] + writer.fused.cost)
+    )
+    with ExitStack() as tiles:
+        extents = [*outer, ceil_div(panels.count, tile.run), ceil_div(filters, tile.filters)]
+        *index, run, part = tiles.enter_context(kernel.grid(extents, work))
+        left = tirx.min(as_expr(tile.run), as_expr(panels.count) - run * tile.run)
+        panel = tiles.enter_context(kernel.loop(left, run * tile.run))
         first = kernel.let(overlapped(part, tile.filters, static(filters)))
         columns = [kernel.let(panels.column(panel, vector)) for vector in range(panels.vectors)]
         totals = kernel.registers(count, lanes, reducer.identity)
@@ -191,7 +244,7 @@ def _rows(
                 taps.append(loops.enter_context(kernel.loop(number, start)))
                 row.append(window.position(index[axis], taps[-1]))
             k = loops.enter_context(kernel.loop(data.shape[-1]))
-            is_short = last.size <= _UNROLLED_TAPS
+            is_short = last.size <= max(_UNROLLED_TAPS, min(last.step, 8))
             for tap in (
                 range(last.size) if is_short else [loops.enter_context(kernel.loop(last.size))]
             ):

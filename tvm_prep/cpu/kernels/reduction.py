@@ -106,7 +106,7 @@ def reduce_row(
     whole = extent // lanes
     count = _ACCUMULATORS if typical(whole) >= 2 * _ACCUMULATORS else 1
     totals = reducer.start(kernel, count, lanes)
-    for step, sums in _blocked(kernel, reducer, whole // count, totals, count, lanes):
+    for step, sums in blocked(kernel, reducer, whole // count, totals, count, lanes):
         for i in range(count):
             sums[i] = reducer.combine(sums[i], kernel.let(item((step * count + i) * lanes, lanes)))
     done = whole // count * count
@@ -165,7 +165,7 @@ def _down_columns(
         ]
         totals = reducer.start(kernel, count, lanes)
         with kernel.grid(rows) as row:
-            for step, sums in _blocked(kernel, reducer, extent, totals, count, lanes, bool(rows)):
+            for step, sums in blocked(kernel, reducer, extent, totals, count, lanes, bool(rows)):
                 for i, start in enumerate(starts):
                     value = kernel.let(source.value(kernel, [*index, *row, step, start], lanes))
                     sums[i] = reducer.combine(sums[i], value)
@@ -184,7 +184,7 @@ def _down_open_columns(
     for (*index, start), width in kernel.sweep(writer.output.shape, lanes, work):
         totals = reducer.start(kernel, 1, width)
         with kernel.grid(rows) as row:
-            for step, sums in _blocked(kernel, reducer, extent, totals, 1, width, bool(rows)):
+            for step, sums in blocked(kernel, reducer, extent, totals, 1, width, bool(rows)):
                 value = kernel.let(source.value(kernel, [*index, *row, step, start], width))
                 sums[0] = reducer.combine(sums[0], value)
         first = [*index, *[0] * (len(rows) + 1), start]
@@ -208,7 +208,7 @@ def _finish(
             totals[which] = select(tirx.isnan(value), value, totals[which])
 
 
-def _blocked(
+def blocked(
     kernel: Kernel,
     reducer: Reducer,
     extent: Size,

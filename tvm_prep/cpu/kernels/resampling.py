@@ -1,19 +1,19 @@
 """Resize in any mode. Tables give the inputs that each output reads, and their weights."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from tvm_prep.cpu.expressions import cast
 from tvm_prep.cpu.kernels.builder import Kernel
 from tvm_prep.cpu.kernels.composite import composite
-from tvm_prep.cpu.kernels.elementwise import copy
+from tvm_prep.cpu.kernels.elementwise import copy, fill, with_innermost
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
-from tvm_prep.cpu.kernels.task import NO_EPILOGUE, KernelTask, Writer
+from tvm_prep.cpu.kernels.task import NO_EPILOGUE, Fused, KernelTask, Writer
 from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.cpu.tir_sizes import Expr
-from tvm_prep.ops.sizes.size import product, typical
+from tvm_prep.ops.sizes.size import Size, product, typical
 
 # With more taps than this over all the axes, each axis gets a pass of its own.
 _MOST_JOINT_TAPS = 4
@@ -47,15 +47,28 @@ def resample(task: KernelTask, axes: Sequence[int]) -> list[LoopNest]:
     if order[-1] in axes or typical(product(t.indices.shape[1] for t in tables)) > _MOST_JOINT_TAPS:
         # The innermost axis takes a load for each element, so it goes when the others are smallest.
         tables.sort(key=lambda t: (t.axis != last) * typical(shape[t.axis] - data.shape[t.axis]))
-        while len(tables) > 1:
-            axis = (table := tables.pop(0)).axis
-            between = dense_view(
-                [*data.shape[:axis], shape[axis], *data.shape[axis + 1 :]], data.dtype
-            )
-            data = task.ahead(
-                "resample", between, _resampling(Writer(between, NO_EPILOGUE), data, [table], lanes)
-            )
+        while len(tables) > 1 or (tables and _is_turned(tables[0], data)):
+            data = _one_pass(task, data, table := tables.pop(0), shape[table.axis], lanes)
+    if not tables:
+        return [fill(writer.fed_by(Fused.copy(data)), lanes)]
     return [_resampling(writer, data, tables, lanes)]
+
+
+def _is_turned(table: _Table, data: View) -> bool:
+    """With many taps along the innermost axis, two transposes cost less than gathering."""
+    return table.axis == data.rank - 1 > 0 and typical(table.indices.shape[1]) > _MOST_JOINT_TAPS
+
+
+def _one_pass(task: KernelTask, data: View, table: _Table, extent: Size, lanes: int) -> View:
+    """One axis, into a tensor of its own."""
+    order, axis = list(range(data.rank)), table.axis
+    if _is_turned(table, data):
+        order[-2:] = axis, axis - 1
+    result = dense_view([*data.shape[:axis], extent, *data.shape[axis + 1 :]], data.dtype, order)
+    data = with_innermost(task, data, order[-1]).permute(order)
+    table = replace(table, axis=order.index(axis))
+    nest = _resampling(Writer(result.permute(order), NO_EPILOGUE), data, [table], lanes)
+    return task.ahead("resample", result, nest)
 
 
 def _by_tap(weights: View) -> View:
@@ -72,7 +85,9 @@ def _resampling(
     work = (lanes if gathers else 2) * typical(
         product(t.indices.shape[1] for t in tables)
     ) + writer.fused.cost
-    for index, width in kernel.sweep(writer.output.shape, lanes, work):
+    # A long sum waits for its own latency, unless several vectors go at once.
+    is_long = not gathers and lanes > 1 and typical(tables[0].indices.shape[1]) > _MOST_JOINT_TAPS
+    for index, width in kernel.sweep(writer.output.shape, 4 * lanes if is_long else lanes, work):
         total = kernel.registers(1, width, 0, data.dtype) if tables[0].weights else None
         for sources, factor in _taps(kernel, tables, [index] * (width if gathers else 1), data):
             parts = [kernel.load(data, source, 1 if gathers else width) for source in sources]

@@ -17,7 +17,8 @@ def scan(
     order = [axis, *(other for other in data.order if other != axis)]
     views = [view.permute(order).insert_axes(1) for view in (task.output(0, data.order), data)]
     output, data = (view.slice(0, length - 1, length, -1) if backwards else view for view in views)
-    lanes = task.machine.lanes if data.strides[-1] == 1 else 1
+    # Several vectors at once use whole cache lines, and hide the latency of each sum.
+    lanes = 4 * task.machine.lanes if data.strides[-1] == 1 else 1
     return [_running(output, data, multiplies, exclusive, lanes)]
 
 

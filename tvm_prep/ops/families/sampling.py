@@ -23,6 +23,7 @@ from tvm_prep.ops.record import (
     Need,
     Operator,
     OutputShapes,
+    Trait,
     always,
     define,
     light,
@@ -116,6 +117,16 @@ def unplain_resize(node: ir.Node) -> str | None:
     return None if plain else f"{mode} interpolation in {coordinates} coordinates on this dtype"
 
 
+def _grid_sample(sizes: Sizes, node: ir.Node) -> OutputShapes:
+    (batch, channels, *own), (given, *space, count) = (
+        input_shape(sizes, node, i) for i in range(2)
+    )
+    batch, count = sizes.equal(node, [batch, given]), sizes.equal(node, [len(own), count])
+    sizes.stretch(node, 0, [batch, channels, *own])
+    sizes.stretch(node, 1, [batch, *space, count])
+    return [[batch, channels, *space]]
+
+
 def _linear_sampling(node: ir.Node) -> str | None:
     mode = attribute(node, "mode", "linear")
     plain = mode.endswith("linear") and required(node, 0).dtype == required(node, 1).dtype
@@ -147,6 +158,9 @@ define(
     Operator(
         cost=light,
         imported=True,
+        converted=always,
+        shape=_grid_sample,
+        traits=Trait.ROUTINE,
         refuses=[
             only_default("padding_mode", "zeros"),
             float32_only,

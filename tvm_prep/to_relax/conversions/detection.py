@@ -3,6 +3,7 @@
 import onnx_ir as ir
 from tvm import relax, tirx
 
+from tvm_prep.cpu.kernels.grid_sample import grid_sample
 from tvm_prep.cpu.kernels.roi_align import roi_align
 from tvm_prep.cpu.kernels.roi_pool import roi_pool
 from tvm_prep.cpu.kernels.suppression import non_max_suppression
@@ -63,3 +64,13 @@ def _roi_pool(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
     operands, shape = [code.operand(node, 0), code.operand(node, 1)], code.shape(node.outputs[0])
     scale = attribute(node, "spatial_scale", 1.0)
     return code.composite(roi_pool, operands, [(shape, "float32")], scale=scale)
+
+
+@converts("GridSample")
+def _grid_sample(code: Emitter, node: ir.Node) -> list[RelaxExpr]:
+    return code.composite(
+        grid_sample,
+        [code.operand(node, index) for index in range(2)],
+        [(code.shape(node.outputs[0]), "float32")],
+        aligns_corners=bool(attribute(node, "align_corners", 0)),
+    )
