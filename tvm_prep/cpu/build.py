@@ -1,7 +1,10 @@
 """Compile a Relax module to object files that need no TVM: its kernels and its entry function."""
 
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +19,36 @@ from tvm_prep.cpu.target import Machine
 from tvm_prep.native.toolchain import Toolchain
 from tvm_prep.report.faults import own_work
 from tvm_prep.report.trace import dump, timed
+from tvm_prep.runtime.threads import thread_count
+
+# The same on every machine, so that a build does not depend on the number of cores.
+_KERNELS_IN_A_SHARD = 4
 
 
 @dataclass(frozen=True)
 class Built:
     entry: EntryFunction
-    kernels: list[Any]
-    """TVM's LLVM modules."""
+    shards: list[Callable[[], Any]]
+    """Each compiles some of the kernels to one of TVM's LLVM modules."""
     calls: Emitted
 
     def objects(self, toolchain: Toolchain) -> list[bytes]:
-        with timed("generate machine code"), tempfile.TemporaryDirectory() as folder:
-            # The entry only calls, so optimising it would gain nothing.
-            objects, path = [toolchain.compile(self.entry.source, "-O0")], Path(folder, "code.o")
-            for module in self.kernels:
-                module.write_to_file(str(path))
-                objects.append(path.read_bytes())
-            return objects
+        """LLVM runs on every core, since TVM gives up the GIL."""
+        pool = ThreadPoolExecutor(thread_count(None))
+        try:
+            with timed("generate machine code"):
+                # The entry only calls, so optimising it would gain nothing.
+                entry = pool.submit(toolchain.compile, self.entry.source, "-O0")
+                kernels = pool.map(_machine_code, self.shards)
+                return [entry.result(), *kernels]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _machine_code(shard: Callable[[], Any]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        shard().write_to_file(str(path := Path(folder, "code.o")))
+        return path.read_bytes()
 
 
 def build(
@@ -54,10 +70,10 @@ def build(
     }
     ours = {symbol: function for symbol, function in functions.items() if is_generated(function)}
     theirs = {symbol: function for symbol, function in functions.items() if symbol not in ours}
-    kernels = []
-    with timed("generate machine code"):
-        if ours:
-            kernels.append(compile_generated(tvm.IRModule(ours), target, trusted=True))
-        if theirs:
-            kernels.append(tirx.build(tvm.IRModule(theirs), target))
-    return Built(entry, kernels, calls)
+    names, shards = list(ours), list[Callable[[], Any]]()
+    for start in range(0, len(names), _KERNELS_IN_A_SHARD):
+        part = tvm.IRModule({name: ours[name] for name in names[start:][:_KERNELS_IN_A_SHARD]})
+        shards.append(partial(compile_generated, part, target, trusted=True))
+    if theirs:
+        shards.append(partial(tirx.build, tvm.IRModule(theirs), target))
+    return Built(entry, shards, calls)

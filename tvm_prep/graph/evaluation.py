@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from tvm_prep.graph.departures import departs
 from tvm_prep.graph.exact_kernels import with_exact_kernels
-from tvm_prep.graph.nodes import constant, describe, detached, sources, weight_bytes
+from tvm_prep.graph.nodes import attribute, constant, describe, detached, sources, weight_bytes
 from tvm_prep.graph.parts import part_of, up_to
 from tvm_prep.graph.quiet import quiet
 from tvm_prep.graph.skeleton import skeleton, weights_as_inputs
@@ -158,8 +158,8 @@ def evaluate(node: ir.Node, inputs: list[np.ndarray | None], model: ir.Model) ->
 
 def _in_numpy(node: ir.Node, arrays: list[np.ndarray]) -> np.ndarray | None:
     """Plain arithmetic, which spares a session, and a division that would trap in one."""
-    if node.attributes:  # Such as the `broadcast` of old opsets.
-        return None
+    if (moved := _moved_in_numpy(node, arrays)) is not None or node.attributes:
+        return moved  # Arithmetic has attributes, such as `broadcast`, only in old opsets.
     kinds = {array.dtype.name for array in arrays}
     with np.errstate(all="ignore"), ignoring("numpy cannot fold a node", ValueError):
         if node.op_type in _ARITHMETIC and kinds in ({"float32"}, {"float64"}):
@@ -167,6 +167,24 @@ def _in_numpy(node: ir.Node, arrays: list[np.ndarray]) -> np.ndarray | None:
         if node.op_type == "Div" and kinds in ({"int32"}, {"int64"}) and arrays[1].all():
             a, b = arrays
             return (a - np.fmod(a, np.where(b == -1, -b, b))) // b
+    return None
+
+
+def _moved_in_numpy(node: ir.Node, arrays: list[np.ndarray]) -> np.ndarray | None:
+    """The operators with which exporters put shapes together."""
+    if len(arrays) != len(node.inputs) or any(a.dtype.kind not in "biuf" for a in arrays):
+        return None
+    axis = attribute(node, "axis", 0)
+    with ignoring("numpy cannot fold a node", ValueError), ignoring("A bad index", IndexError):
+        if node.op_type == "Concat" and "axis" in node.attributes:
+            return np.concatenate(arrays, axis)
+        if node.op_type == "Gather" and arrays[0].ndim:
+            return np.asarray(np.take(arrays[0], arrays[1], axis))
+        if node.op_type == "Transpose":
+            return np.array(arrays[0].transpose(attribute(node, "perm")), order="C")
+        if node.op_type == "Unsqueeze":
+            axes = arrays[1].ravel().tolist() if arrays[1:] else attribute(node, "axes")
+            return np.expand_dims(arrays[0], tuple(axes))
     return None
 
 

@@ -1,7 +1,8 @@
 """Types and shapes, worked out one node at a time so that folding can keep step with them."""
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 
 import onnx
 import onnx_ir as ir
@@ -17,6 +18,8 @@ _POOLS = ("MaxPool", "AveragePool", "LpPool")
 _FIRST_EXACT_POOL_OPSET = 22
 
 FAULT = "tvm_prep.fault"  # the key in a node's `meta`
+_ANSWERS = "tvm_prep.inferred"  # the key in a model's `meta`
+_PLAIN_ATTRIBUTES = {ir.AttributeType[name] for name in "INT INTS FLOAT FLOATS STRING".split()}
 Inferred = tuple[ir.TypeProtocol | None, ir.Shape | None]
 
 
@@ -76,28 +79,67 @@ def inferred_outputs(
         inputs["i3"] = ir.val("i3", const_value=ir.tensor(axes.astype("int64")))
     if node.op_type in ("Conv", "ConvTranspose"):
         _check_ranks(node, shape_of(inputs["i0"]), shape_of(inputs["i1"]))
+    shapes = {name: shape_of(value) for name, value in inputs.items()}
+    known, key = model.meta.setdefault(_ANSWERS, {}), _question(node, schema, inputs, shapes)
+    results = known.get(key) or _ask_onnx(node, model, schema, inputs, shapes)
+    if key is not None:
+        known[key] = results
+    if node.op_type == "Reshape":
+        _check_count(node, shapes["i0"], results[0][1])
+    return [(copy.copy(kind), None if shape is None else shape.copy()) for kind, shape in results]
+
+
+def _small_constants(inputs: Mapping[str, ir.Value]) -> dict[str, ir.TensorProtocol]:
+    tensors = ((name, value.const_value) for name, value in inputs.items())
+    return {name: t for name, t in tensors if t is not None and t.size <= LARGEST_OPERAND}
+
+
+def _question(
+    node: ir.Node,
+    schema: onnx.defs.OpSchema,
+    inputs: Mapping[str, ir.Value],
+    shapes: Mapping[str, ir.Shape | None],
+) -> Hashable:
+    """All that the answer depends on, since every sweep asks again. None if that is hard to say."""
+    plain = all(found.type in _PLAIN_ATTRIBUTES for found in node.attributes.values())
+    if not plain or not all(
+        type(v.type) is ir.TensorType and v.dtype != ir.DataType.STRING for v in inputs.values()
+    ):
+        return None
+    return (
+        (node.domain, node.op_type, schema.since_version, len(node.inputs)),
+        tuple(value.name == "" for value in node.outputs),
+        repr([(name, found.value) for name, found in node.attributes.items()]),
+        tuple(
+            (name, v.dtype, None if (s := shapes[name]) is None else s.dims)
+            for name, v in inputs.items()
+        ),
+        tuple((name, tensor.tobytes()) for name, tensor in _small_constants(inputs).items()),
+    )
+
+
+def _ask_onnx(
+    node: ir.Node,
+    model: ir.Model,
+    schema: onnx.defs.OpSchema,
+    inputs: Mapping[str, ir.Value],
+    shapes: Mapping[str, ir.Shape | None],
+) -> list[Inferred]:
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema,
             detached(node),
-            {name: declaration(name, v.type, shape_of(v)).type for name, v in inputs.items()},
-            {
-                name: ir.serde.serialize_tensor(value.const_value)
-                for name, value in inputs.items()
-                if value.const_value is not None and value.const_value.size <= LARGEST_OPERAND
-            },
+            {name: declaration(name, v.type, shapes[name]).type for name, v in inputs.items()},
+            {name: ir.serde.serialize_tensor(t) for name, t in _small_constants(inputs).items()},
             opset_imports=[onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()],
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise shape_fault(node, first_line(error).split("] ")[-1]) from None
     protos = (found.get(f"o{index}", onnx.TypeProto()) for index in range(len(node.outputs)))
-    results = [
+    return [
         (ir.serde.deserialize_type_proto_for_type(p), ir.serde.deserialize_type_proto_for_shape(p))
         for p in protos
     ]
-    if node.op_type == "Reshape":
-        _check_count(node, shape_of(inputs["i0"]), results[0][1])
-    return results
 
 
 def _check_ranks(node: ir.Node, data: ir.Shape | None, weights: ir.Shape | None) -> None:

@@ -89,7 +89,8 @@ class StageBuilder:
             program=entry.program,
             signature=entry.signature,
         )
-        return Code(stage, built.objects(self.linker.toolchain), entry.weights, winograd)
+        objects = _compiled(lambda: built.objects(self.linker.toolchain))
+        return Code(stage, objects, entry.weights, winograd)
 
     def runner(self, graph: ir.Model, generic: bool = False) -> Runner:
         """The graph compiled alone. It is linked on first use, since it may be for another CPU."""

@@ -34,6 +34,7 @@ class Driver:
         self._report = report
         self._skip = skip
         self._own = own
+        self._op_types: set[str] | None = None
         model.meta["report"] = report
 
     def once(self, rules: Sequence[Rule]) -> list[str]:
@@ -52,10 +53,16 @@ class Driver:
 
     def _apply(self, rule: Rule) -> int:
         own = rule in self._own
+        if rule.op_types and self._op_types is None:
+            self._op_types = {node.op_type for node in self.model.graph.all_nodes()}
+        if rule.op_types and rule.op_types.isdisjoint(self._op_types or ()):
+            return 0
         try:
             count = rule(self.model)
             if not hasattr(count, "__index__"):
                 raise TypeError(f"it must return how many changes it made, not {count!r:.40}")
+            if count or not rule.op_types:  # Such a rule may put another graph in its place.
+                self._op_types = None
             if count:
                 self._tidy(check=own)
         except Exception as error:

@@ -23,6 +23,8 @@ class Rule:
     name: str
     apply: Callable[[ir.Model], int]
     description: str = ""
+    op_types: frozenset[str] = frozenset()
+    """If there are any, it does nothing to a model that has none of them."""
 
     def __call__(self, model: ir.Model) -> int:
         return self.apply(model)
@@ -59,7 +61,7 @@ def node_rule(*op_types: str, domain: str = "") -> Callable[[NodeRewrite], Rule]
                     raise
             return count
 
-        return Rule(rewrite.__name__, apply, inspect.getdoc(rewrite) or "")
+        return Rule(rewrite.__name__, apply, inspect.getdoc(rewrite) or "", frozenset(op_types))
 
     return decorate
 

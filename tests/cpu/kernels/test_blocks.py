@@ -85,8 +85,8 @@ def test_on_arm(tmp_path):
 def test_vnni_compiles(cpu):
     target = resolve_target({"mtriple": "x86_64-linux-gnu", "mcpu": cpu})
     module = tvm_prep.from_onnx(n_bits(*FORMS[2], level=4)[0], verify=False)
-    parts = build(module, target, Machine.of(target), "stage", 1).kernels
-    assert "vpdpbusd" in "".join(part.inspect_source("asm") for part in parts)
+    parts = build(module, target, Machine.of(target), "stage", 1).shards
+    assert "vpdpbusd" in "".join(part().inspect_source("asm") for part in parts)
 
 
 def test_rounded_data_is_reported_and_keeps_special_values():

@@ -122,8 +122,8 @@ def test_targets_get_their_own_instructions(cpu, kind, instruction):
     triple = "aarch64-linux-gnu" if instruction == "sdot" else "x86_64-linux-gnu"
     target = resolve_target({"mtriple": triple, "mcpu": cpu})
     module = tvm_prep.from_onnx(products(kind, rows=9)[0], verify=False)
-    parts = build(module, target, Machine.of(target), "stage", 3).kernels
-    code = "".join(part.inspect_source("asm") for part in parts)
+    parts = build(module, target, Machine.of(target), "stage", 3).shards
+    code = "".join(part().inspect_source("asm") for part in parts)
     assert instruction in code and ("vpmaddubsw" in code) == (instruction == "vpmaddubsw")
 
 

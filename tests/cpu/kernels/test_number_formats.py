@@ -103,8 +103,8 @@ def test_bfloat16_rounds_the_factors_and_nothing_else(depth):
 def test_a_target_with_bfloat16_gets_its_instruction():
     target = resolve_target({"mtriple": "x86_64-linux-gnu", "mcpu": "znver4"})
     machine = replace(Machine.of(target), bfloat16=True)
-    parts = build(from_onnx(convolution("1,5,9,9")), target, machine, "stage", 1).kernels
-    assert "vdpbf16ps" in "".join(part.inspect_source("asm") for part in parts)
+    parts = build(from_onnx(convolution("1,5,9,9")), target, machine, "stage", 1).shards
+    assert "vdpbf16ps" in "".join(part().inspect_source("asm") for part in parts)
 
 
 def test_float16_weights_stay_16_bit():

@@ -79,6 +79,7 @@ def _simplified(model: ir.Model) -> ir.Model:
         raise _Unsuited("it merged or folded random operators")
     if fault := fault_of(simpler):
         raise ValueError(f"its result is invalid: {fault}")
+    simpler.meta.update(model.meta)
     forget_shapes(simpler)
     infer_graph(simpler)
     return simpler
