@@ -9,12 +9,12 @@ from tvm_prep.cpu.kernels import winograd, winograd_1d
 from tvm_prep.cpu.kernels.channelwise import by_channel, channels_last
 from tvm_prep.cpu.kernels.composite import composite
 from tvm_prep.cpu.kernels.contraction import contract
-from tvm_prep.cpu.kernels.elementwise import copy
+from tvm_prep.cpu.kernels.elementwise import copy, fill
 from tvm_prep.cpu.kernels.nest import LoopNest
 from tvm_prep.cpu.kernels.planar import TRANSPOSE_CYCLES, planar_cycles, slide_along_rows
 from tvm_prep.cpu.kernels.sliding import Window
-from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
-from tvm_prep.cpu.layout import View
+from tvm_prep.cpu.kernels.task import NO_EPILOGUE, Fused, KernelTask, Writer
+from tvm_prep.cpu.layout import View, dense_view
 from tvm_prep.ops.sizes.size import Size, ceil_div, product, static, typical
 
 _MANY_CHANNELS, _FIRST_LEVEL_FLOATS = 16, 1 << 13
@@ -87,11 +87,39 @@ def convolve_transposed(task: KernelTask, windows: Sequence[Window], groups: int
     multiply, writer, data = _laid_out(task, groups, terms, windows, windows[-1].step)
     if multiply is contract and weights.shape[:2] == (groups, 1) and groups > 1:
         multiply = by_channel
+    if multiply is not _along_rows or any(w.size % w.step or w.dilation > 1 for w in windows):
+        return _in_phases(task, multiply, writer, data, windows)
+    # With whole strides of output at both ends, all the phases share one window and its loads.
+    cut = [window.before % window.step for window in windows]
+    space = writer.output.shape[2:-1]
+    whole = [
+        ceil_div(n + more, w.step) * w.step for n, more, w in zip(space, cut, windows, strict=True)
+    ]
+    if whole == list(space):
+        return _in_phases(task, multiply, writer, data, windows)
+    inside = uncut = _by_group(dense_view([*task.shape[:2], *whole], "float32"), groups)
+    windows = [replace(w, before=w.before - more) for w, more in zip(windows, cut, strict=True)]
+    nests = _in_phases(task, multiply, Writer(uncut, NO_EPILOGUE), data, windows)
+    task.ahead(task.name, uncut, *nests)
+    for axis, (start, extent) in enumerate(zip(cut, space, strict=True), 2):
+        inside = inside.slice(axis, start, extent)
+    task.name = "crop"
+    return [fill(writer.fed_by(Fused.copy(inside)), task.machine.lanes)]
+
+
+def _in_phases(
+    task: KernelTask,
+    multiply: Callable[..., LoopNest],
+    writer: Writer,
+    data: View,
+    windows: Sequence[Window],
+) -> list[LoopNest]:
+    weights, groups = task.inputs[1], static(data.shape[0])
     # [in, out, taps] to [group, taps of the batch axis, taps, in, out]
     weights = (
         _split(weights, 0, groups).permute([0, *range(3, weights.rank + 1), 1, 2]).insert_axes(1)
     )
-    classes = map(_phases, windows, data.shape[2:-1], task.shape[2:])
+    classes = map(_phases, windows, data.shape[2:-1], writer.output.shape[2:-1])
     nests = []
     for phases in itertools.product(*classes):
         part, taps, source = writer, weights, data

@@ -1,7 +1,8 @@
 """3x3 convolutions with fewer multiplications: Winograd's F(2x2, 3x3) and F(4x4, 3x3).
 
 Each patch of the input is transformed, multiplied point by point with the transformed weights,
-which is one matrix product for each point, and transformed back into a tile of the output.
+which is one matrix product for each point, and transformed back into a tile of the output. In three
+dimensions, each frame is transformed, and the products also sum over the frames of the window.
 """
 
 import math
@@ -37,27 +38,28 @@ _FEWEST_TILES = 48  # that pay for one pass over the weights
 def tile_size(task: KernelTask, windows: Sequence[Window]) -> int | None:
     """The side of the output tile that takes the fewest cycles; None for a direct convolution."""
     weights, lanes = task.inputs[1].numpy(), task.machine.lanes
-    if not task.machine.winograd or task.machine.bfloat16 or weights is None or len(windows) != 2:
+    if not task.machine.winograd or task.machine.bfloat16 or weights is None or len(windows) < 2:
         return None
-    if any((window.size, window.step, window.dilation) != (3, 1, 1) for window in windows):
+    if any((window.size, window.step, window.dilation) != (3, 1, 1) for window in windows[-2:]):
         return None
     # Only such padding gives an output for an empty input, whose edge the transform would read.
-    if any(window.before + window.after > 2 for window in windows) and not is_static(
+    if any(window.before + window.after > 2 for window in windows[-2:]) and not is_static(
         task.shape[2:]
     ):
         return None
     if min(weights.shape[:2]) < lanes or is_whole(weights) or not np.isfinite(weights).all():
         return None
-    batch, width, *space = map(typical, task.shape)
-    depth = weights.shape[1]
+    batch, width, *frames, high, wide = map(typical, task.shape)
+    depth, taps = weights.shape[1], math.prod(weights.shape[2:-2])
+    batch, space = batch * math.prod(frames), (high, wide)
 
     def cycles(size: int | None) -> float:
         points = 9 if size is None else (size + 2) ** 2
         rows = batch * math.prod(math.ceil(extent / (size or 1)) for extent in space)
-        stored = 4 * points * depth * width
+        stored = 4 * points * taps * depth * width
         if size and stored > _MOST_WEIGHT_BYTES:
             return math.inf
-        multiplying = rows * points * depth * width / lanes / 2
+        multiplying = rows * points * taps * depth * width / lanes / 2
         transforming = rows * points * (depth + width) / lanes * _CYCLES_PER_TRANSFORMED_VECTOR
         return max(multiplying, stored / _MEMORY_BYTES_PER_CYCLE) + (
             1.2 * transforming if size else 0
@@ -67,45 +69,58 @@ def tile_size(task: KernelTask, windows: Sequence[Window]) -> int | None:
 
 
 def convolve_in_tiles(task: KernelTask, windows: Sequence[Window], size: int) -> list[LoopNest]:
-    order, lanes = channels_last(4), task.machine.lanes
+    order, lanes = channels_last(len(task.shape)), task.machine.lanes
     data = with_innermost(task, task.inputs[0], 1).permute(order)
-    batch, width, *space = task.shape
-    tiles = (batch, *(ceil_div(extent, size) for extent in space))
+    batch, width, *frames, high, wide = task.shape
+    down, across = ceil_div(high, size), ceil_div(wide, size)
     _, filters, _ = matrices(size)
-    taps = np.asarray(task.inputs[1].numpy()).transpose(2, 3, 1, 0)
+    taps = np.asarray(task.inputs[1].numpy()).transpose(-2, -1, *range(2, data.rank - 2), 1, 0)
     weights = np.kron(filters, filters).astype(np.float32) @ taps.reshape(9, -1)
-    weights = weights.reshape(-1, 1, 1, 1, *taps.shape[2:])
-    images = _images_at_once(tiles, 4 * len(weights) * sum(taps.shape[2:]))
+    weights = weights.reshape(-1, 1, *taps.shape[2:-2], 1, *taps.shape[-2:])
+    tile_bytes = 4 * len(weights) * sum(taps.shape[-2:])
+    images = _images_at_once((batch, *frames, down, across), tile_bytes)
+    rows = _rows_at_once(task, down, across, tile_bytes) if images == 1 and not frames else down
     spread, mixed = (
-        _planes(len(weights), (images, *tiles[1:], depth)) for depth in (data.shape[-1], width)
+        _planes(len(weights), (images, *own, rows * across, depth))
+        for own, depth in ((data.shape[1:-3], data.shape[-1]), (frames, width))
     )
     writer = task.writer(order).rearranged(lambda view: view.permute(order))
-    mixing = contract(
-        task, Writer(mixed, NO_EPILOGUE), spread, View.constant(weights), [Window()] * 3
-    )
+    summed = [Window(), *windows[:-2], Window()]
+    mixing = contract(task, Writer(mixed, NO_EPILOGUE), spread, View.constant(weights), summed)
+    spread, mixed = (v.unfold(v.rank - 2, 0, (rows, across), (across, 1)) for v in (spread, mixed))
     task.winograd = True
-    if images == batch:
-        task.ahead("winograd_in", spread, _transform_input(data, spread, windows, size, lanes))
+    if (images, rows) == (batch, down):
+        task.ahead(
+            "winograd_in", spread, _transform_input(data, spread, 0, windows[-2:], size, lanes)
+        )
         task.ahead("winograd", mixed, mixing)
         task.name = "winograd_out"
-        return [_transform_output(writer, mixed, size, lanes)]
+        return [_transform_output(writer, mixed, 0, size, lanes)]
 
-    part, parts = tirx.Var("part", "int64"), batch // static(images)
+    part, band = tirx.Var("part", "int64"), tirx.Var("band", "int64")
+    parts, bands = batch // static(images), 1 if rows == down else ceil_div(down, static(rows))
 
     def in_part(view: View) -> View:
         return view.slice(0, size_of(part) * images, images)
 
+    first = size_of(band) * rows
     body = [
-        _transform_input(in_part(data), task.workspace(spread), windows, size, lanes),
+        _transform_input(in_part(data), task.workspace(spread), first, windows[-2:], size, lanes),
         mixing,
-        _transform_output(writer.rearranged(in_part), task.workspace(mixed), size, lanes),
+        _transform_output(writer.rearranged(in_part), task.workspace(mixed), first, size, lanes),
     ]
-    task.name = "winograd_in_parts"
-    return [
-        replace(
-            repeated(part, parts, body), macs=mixing.macs * parts if isinstance(parts, int) else 0
-        )
-    ]
+    task.name, macs = "winograd_in_parts", mixing.macs * parts * bands
+    nest = repeated(part, parts, [repeated(band, bands, body)])
+    return [replace(nest, macs=macs if isinstance(macs, int) else 0)]
+
+
+def _rows_at_once(task: KernelTask, down: Size, across: Size, tile_bytes: int) -> Size:
+    """The rows of tiles in a band of a large image, so that its patches stay in the cache."""
+    height, width = max(typical(down), 1), max(typical(across), 1)
+    if height * width * tile_bytes <= 2 * _CACHED_BYTES:
+        return down
+    wanted = math.ceil(max(2 * task.machine.cache_bytes / tile_bytes, 2 * _FEWEST_TILES) / width)
+    return math.ceil(height / math.ceil(height / wanted)) if wanted < height else down
 
 
 def _images_at_once(tiles: tuple[Size, ...], tile_bytes: int) -> Size:
@@ -133,6 +148,7 @@ def _transform_input(
     kernel: Kernel,
     data: View,
     spread: View,
+    first_row: Size,
     windows: Sequence[Window],
     size: int,
     lanes: int,
@@ -140,17 +156,20 @@ def _transform_input(
     matrix, _, _ = matrices(size)
     side, channels = len(matrix), static(data.shape[-1])
     vectors = math.ceil(channels / lanes)
-    with kernel.grid(spread.shape[1:4], 6 * side * side * vectors) as (image, *tile):
-        top, left = (at * (side - 2) - w.before for at, w in zip(tile, windows, strict=True))
-        rows = [_clamped(kernel, top + i, data.shape[1]) for i in range(side)]
+    with kernel.grid(spread.shape[1:-1], 6 * side * side * vectors) as (*image, down, across):
+        top, left = (
+            at * size - w.before
+            for at, w in zip((down + as_expr(first_row), across), windows, strict=True)
+        )
+        rows = [_clamped(kernel, top + i, data.shape[-3]) for i in range(side)]
         halfway = kernel.scratch(side * side * lanes)
         with kernel.loop(vectors) as vector:
             channel = kernel.let(overlapped(vector, lanes, channels))
             with kernel.loop(side) as j:
-                x, x_inside = _clamped(kernel, left + j, data.shape[2])
+                x, x_inside = _clamped(kernel, left + j, data.shape[-2])
                 pixels = [
                     kernel.let(
-                        select(inside, kernel.load(data, [image, y, x, channel], lanes), real(0))
+                        select(inside, kernel.load(data, [*image, y, x, channel], lanes), real(0))
                     )
                     for y, inside in rows
                 ]
@@ -161,7 +180,9 @@ def _transform_input(
                     kernel.let(halfway.read((i * side + j) * lanes, lanes)) for j in range(side)
                 ]
                 for j, value in enumerate(transform(kernel, matrix, line)):
-                    kernel.store(spread, [i * side + j, image, *tile, channel], value, lanes)
+                    kernel.store(
+                        spread, [i * side + j, *image, down, across, channel], value, lanes
+                    )
 
 
 def _clamped(kernel: Kernel, position: Expr, extent: Size) -> tuple[Expr, Expr]:
@@ -170,21 +191,25 @@ def _clamped(kernel: Kernel, position: Expr, extent: Size) -> tuple[Expr, Expr]:
 
 
 @loop_nest
-def _transform_output(kernel: Kernel, writer: Writer, mixed: View, size: int, lanes: int) -> None:
+def _transform_output(
+    kernel: Kernel, writer: Writer, mixed: View, first_row: Size, size: int, lanes: int
+) -> None:
     _, _, matrix = matrices(size)
     side, channels = size + 2, static(mixed.shape[-1])
     vectors = math.ceil(channels / lanes)
     work = (4 * side * side + size * size * writer.fused.cost) * vectors
-    with kernel.grid(mixed.shape[1:4], work) as (image, *tile):
+    with kernel.grid(mixed.shape[1:-1], work) as (*image, down, across):
         (top, height), (left, width) = (
             (first * size, kernel.let(tirx.min(as_expr(extent) - first * size, as_expr(size))))
-            for first, extent in zip(tile, writer.output.shape[1:3], strict=True)
+            for first, extent in zip(
+                (down + as_expr(first_row), across), writer.output.shape[-3:-1], strict=True
+            )
         )
         halfway, results = kernel.scratch(size * side * lanes), kernel.scratch(size * lanes)
         with kernel.loop(vectors) as vector:
             channel = kernel.let(overlapped(vector, lanes, channels))
             with kernel.loop(side) as j:
-                places = ([i * side + j, image, *tile, channel] for i in range(side))
+                places = ([i * side + j, *image, down, across, channel] for i in range(side))
                 points = [kernel.let(kernel.load(mixed, place, lanes)) for place in places]
                 for i, value in enumerate(transform(kernel, matrix, points)):
                     halfway.write((i * side + j) * lanes, value)
@@ -195,5 +220,5 @@ def _transform_output(kernel: Kernel, writer: Writer, mixed: View, size: int, la
                 for j, value in enumerate(transform(kernel, matrix, line)):
                     results.write(j * lanes, value)
                 with kernel.loop(width) as j:
-                    index = [image, top + i, left + j, channel]
+                    index = [*image, top + i, left + j, channel]
                     writer.write(kernel, index, lanes, results.read(j * lanes, lanes))
