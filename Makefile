@@ -70,7 +70,7 @@ fuzz: $(READY) ## Compare with ONNX Runtime on 3,000 new random graphs; takes AR
 
 tile-sweep: $(READY) ## Run every kernel tile and tail against guard pages
 	TVM_PREP_SWEEP=1 $(MAKE) test \
-	ARGS="tests/cpu/kernels/test_sweeps.py tests/cpu/kernels/test_integers.py $(ARGS)"
+	ARGS="$(patsubst %,tests/cpu/kernels/test_%.py,sweeps integers layouts) $(ARGS)"
 
 sweep: tile-sweep ## The same, then time a few hundred single layers beside both peers
 	@$(BIN)/python $(PIP) --no-deps openvino

@@ -1,6 +1,6 @@
 """Every tile and every tail, with each buffer against a guard page.
 
-`make test` takes a seeded few of the tiles. `make sweep` takes all.
+`make test` takes a seeded few of the tiles. `make tile-sweep` takes all.
 """
 
 import os

@@ -1,0 +1,118 @@
+"""The kernels that a cost model chooses between. Each is forced, and runs against guard pages."""
+
+import math
+
+import numpy as np
+import pytest
+
+import tvm_prep
+from benchmarks.layers import SLOW_CASES, feeds_for, slow_case
+from tests.cpu.guard_pages import guarded
+from tests.cpu.kernel_check import check, expected, kernels, model_of
+from tests.cpu.kernels.test_sweeps import TARGETS, check_guarded, some
+from tests.support import assert_same
+from tvm_prep.cpu.kernels import channelwise, convolution, planar, winograd, winograd_1d
+
+
+def on_targets(cases, count):
+    return some(((target, *case) for target in TARGETS for case in cases), count)
+
+
+WINDOWS = [
+    ("Conv<pads=[1,1,1,1]>(x, w)", (3, 6, 3, 3)),
+    ("Conv(x, w)", (7, 6, 1, 1)),
+    ("Conv<pads=[3,0,3,0], group=2>(x, w)", (4, 3, 7, 1)),
+    ("Conv<pads=[1,2,1,2], strides=[2,2]>(x, w)", (5, 6, 3, 5)),
+    ("Conv<pads=[2,2,2,2], strides=[1,3], dilations=[2,2]>(x, w)", (1, 6, 3, 3)),
+    ("Conv<pads=[1,1,1,1], group=6>(x, w)", (6, 1, 3, 3)),
+    ("ConvTranspose<pads=[1,1,1,1], strides=[2,2]>(x, w)", (6, 1, 4, 4)),
+    ("ConvTranspose<pads=[1,3,0,2], strides=[3,3], output_padding=[0,1]>(x, w)", (6, 2, 6, 9)),
+    ("ConvTranspose<pads=[1,1,1,1], strides=[2,2], group=6>(x, w)", (6, 1, 3, 3)),
+    ("MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(x)", None),
+    ("AveragePool<kernel_shape=[2,3], pads=[0,1,0,1]>(x)", None),
+]
+
+
+@pytest.mark.parametrize(("target", "node", "weights"), on_targets(WINDOWS, 11))
+def test_vectors_along_the_width(target, node, weights, monkeypatch):
+    planned = []
+
+    def noted(*operands, **named):
+        planned.append(operands)
+        return planar.slide_along_rows(*operands, **named)
+
+    monkeypatch.setattr(convolution, "planar_cycles", lambda *_: -math.inf)
+    for module in (convolution, channelwise):
+        monkeypatch.setattr(module, "slide_along_rows", noted)
+    body, weights = f"c = {node} y = Relu(c)", weights and {"w": weights}
+    sizes = [{"h": 2 + n % 3, "n": n} for n in (*range(2, 36), 63, 97, 130)]
+    check_guarded(model_of("float[2,6,h,n] x", body, weights), target, sizes)
+    check_guarded(model_of("float[1,6,4,53] x", body, weights), target)
+    assert len(planned) >= 2
+
+
+@pytest.mark.parametrize(
+    ("target", "taps", "dilation"),
+    on_targets([(3, 1), (3, 5), (4, 2), (5, 1), (6, 1), (7, 3), (11, 1)], 5),
+)
+def test_winograd_in_one_dimension(target, taps, dilation, monkeypatch):
+    monkeypatch.setattr(winograd_1d, "pays", lambda *_: True)
+    reach = (taps - 1) * dilation
+    body = f"c = Conv<pads=[{reach // 2},{reach - reach // 2}], dilations=[{dilation}]>(x, w, b)"
+    for length, sizes in (("n", (*range(1, 30), 211, 700)), (101, [0])):
+        weights = {"w": (35, 33, taps), "b": (35,)}
+        model = model_of(f"float[2,33,{length}] x", f"{body} y = Relu(c)", weights)
+        check_guarded(model, target, [{"n": n} for n in sizes])
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("attributes", ["pads=[1,1,1,1,1,1]", "strides=[2,1,1]"])
+def test_winograd_on_frames(size, attributes, monkeypatch):
+    monkeypatch.setattr(winograd, "tile_size", lambda *_: size)
+    body, weights = f"y = Conv<{attributes}>(x, w)", {"w": (19, 17, 3, 3, 3)}
+    sizes = [{"d": 3 + n % 3, "n": n} for n in range(3, 9)]
+    check_guarded(model_of("float[2,17,d,5,n] x", body, weights), sizes=sizes)
+
+
+@pytest.mark.parametrize("shape", ["2,17,h,n", "2,17,29,10"])
+def test_winograd_in_bands_that_do_not_divide_the_image(shape, monkeypatch):
+    monkeypatch.setattr(winograd, "tile_size", lambda *_: 4)
+    monkeypatch.setattr(winograd, "_images_at_once", lambda *_: 1)
+    monkeypatch.setattr(winograd, "_rows_at_once", lambda *_: 3)
+    body = "c = Conv<pads=[1,1,1,1]>(x, w) y = Add(c, x)"
+    model = model_of(f"float[{shape}] x", body, {"w": (17, 17, 3, 3)})
+    check_guarded(model, sizes=[{"h": h, "n": 1 + h % 7} for h in (1, 4, 11, 12, 13, 29)])
+    assert "winograd_in_parts" in kernels(model)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_transposes_in_registers(target):
+    model = model_of("float[2,c,n] x", "t = Transpose<perm=[0,2,1]>(x) y = Neg(t)")
+    sizes = [{"c": c, "n": n} for c in (1, 7, 8, 17, 40) for n in (1, 4, 15, 16, 35)]
+    check_guarded(model, target, sizes)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_the_best_few_across_rows_keep_the_order_of_ties(largest):
+    body = f"y, i = TopK<axis=1, largest={largest}>(x, k)"
+    model = model_of("float[2,9,21] x", body, {"k": np.array([3])}, "y, i")
+    levels = np.float32([-np.inf, -1, 0, 2, np.inf])
+    check(model, feeds={"x": np.random.default_rng(0).choice(levels, (2, 9, 21))}, build=guarded)
+
+
+@pytest.mark.parametrize("aligned", [0, 1])
+def test_grid_sample_inside_and_far_outside(aligned):
+    body = f"g = Mul(grid, far) y = GridSample<align_corners={aligned}>(x, g)"
+    weights = {"far": np.float32([0.5, 1, 1e6]).reshape(3, 1, 1)}
+    model = model_of("float[2,11,h,w] x, float[2,3,n,2] grid", body, weights)
+    check_guarded(model, sizes=[{"h": 1 + n % 4, "w": n, "n": 20 - n} for n in (1, 2, 9, 19)])
+
+
+@pytest.mark.parametrize(
+    "path", some(sorted(SLOW_CASES.glob("*.onnxtxt")), 4), ids=lambda path: path.stem
+)
+def test_layers_on_large_maps(path):
+    model = slow_case(path)
+    feeds = feeds_for(model)
+    compiled = tvm_prep.compile(model, split="never", verify=False)
+    assert_same(compiled.run(None, feeds), expected(model, feeds))
