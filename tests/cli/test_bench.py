@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tvm_prep
+from tests.cpu.kernel_check import model_of
 from tests.runtime.samples import dense
 from tvm_prep.cli import bench
 from tvm_prep.cli.commands import app
@@ -42,3 +43,12 @@ def test_without_the_original_the_bundle_is_timed_alone(tmp_path):
     assert "--model" in result.stderr
     assert "tvm_prep" in result.stdout
     assert "ONNX Runtime" not in result.stdout
+
+
+def test_each_kernel_has_its_nodes_and_only_the_products_that_it_runs():
+    body = """c = Conv<dilations=[9,9], pads=[9,9,9,9]>(x, w)
+              y = InstanceNormalization(c, scale, scale)"""
+    model = model_of("float[1,8,4,4] x", body, {"w": (8, 8, 3, 3), "scale": (8,)})
+    kernels = tvm_prep.compile(model)._contents.manifest.variants[0].stages[0].kernels.values()
+    assert all(kernel["nodes"] for kernel in kernels)
+    assert sum(kernel["macs"] for kernel in kernels) == 4 * 4 * 8 * 8

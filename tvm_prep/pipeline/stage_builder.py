@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -11,6 +11,8 @@ import onnx_ir as ir
 import tvm
 
 from tvm_prep.cpu.build import build
+from tvm_prep.cpu.kernels.nest import KernelCall
+from tvm_prep.cpu.layout import Storage
 from tvm_prep.cpu.target import Machine, describe_target
 from tvm_prep.errors import PrepError, UnsupportedError
 from tvm_prep.graph.evaluation import Feeds, HostError
@@ -74,9 +76,9 @@ class StageBuilder:
             kernel: {"number": number, "nodes": [], "macs": 0}
             for number, kernel in enumerate(built.entry.kernels)
         }
-        for kernel, call in built.calls:
+        calls = [call for _, call in built.calls]
+        for (kernel, call), served in zip(built.calls, _served(calls, origins), strict=True):
             if record := kernels.get(kernel):
-                served = (origins[variable] for variable in call.serves if variable in origins)
                 nodes = list(dict.fromkeys([*record["nodes"], *served]))
                 record.update(nodes=nodes, macs=call.macs)
         entry, winograd = built.entry, any(call.winograd for _, call in built.calls)
@@ -140,3 +142,15 @@ def _compiled(compile_module: Callable[[], Result]) -> Result:
         raise UnsupportedError(
             f"One of TVM's passes cannot compile the imported model: {first_line(error)[:500]}."
         ) from error
+
+
+def _served(calls: Sequence[KernelCall], origins: Mapping[str, str]) -> list[list[str]]:
+    """The ONNX nodes of each call. One that ends no node works for the first that it feeds."""
+    first_reader: dict[Storage, list[str]] = {}
+    found: list[list[str]] = []
+    for call in reversed(calls):
+        nodes = [origins[variable] for variable in call.serves if variable in origins]
+        readers = [first_reader[output] for output in call.outputs if output in first_reader]
+        found.append(nodes or next(iter(readers or found[-1:]), [])[:1])
+        first_reader |= dict.fromkeys(call.inputs, found[-1])
+    return found[::-1]

@@ -20,6 +20,7 @@ from tvm_prep.runtime.host_stage import HostStage
 from tvm_prep.runtime.model import CompiledModel
 
 _RUNS = 9
+_NO_NODE = "(sizes, checks or outputs)"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class KernelTime:
     calls: int
     milliseconds: float
     share_of_peak: float | None
-    """Of the core's float32 rate, for products of fixed size. Integer kernels can pass 1."""
+    """Of the time, what the core's multipliers need at their best. For products of fixed size."""
 
 
 def profile(model: CompiledModel, feeds: dict[str, Any]) -> list[KernelTime]:
@@ -51,7 +52,7 @@ def profile(model: CompiledModel, feeds: dict[str, Any]) -> list[KernelTime]:
             if calls:
                 known = stage.record.kernels.get(name, {})
                 share = known["macs"] * calls / seconds / peak if known.get("macs") else None
-                nodes, milliseconds = known.get("nodes", []), 1000 * seconds / _RUNS
+                nodes, milliseconds = known.get("nodes") or [_NO_NODE], 1000 * seconds / _RUNS
                 rows.append(KernelTime(name, nodes, int(calls) // _RUNS, milliseconds, share))
     for summary, taken in zip(model.report.stages, zip(*stage_seconds, strict=True), strict=False):
         if summary.engine == "host":

@@ -6,7 +6,7 @@ time. A few queries, as in a decoder's step, go one by one with vectors along th
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -72,7 +72,8 @@ def attention(task: KernelTask, scoring: Scoring) -> list[LoopNest]:
     operands = _Operands(queries, keys, values, masks, task.writer(order), scoring, lanes)
     macs = product([*task.shape[:-1], keys.shape[-2], keys.shape[-1] + values.shape[-1]])
     nest = _attend(operands, 6 * task.machine.registers // 16, singles)
-    return [replace(nest, macs=macs if isinstance(macs, int) else 0)]
+    # How many blocks are skipped depends on the data.
+    return [nest.doing(0 if scoring.skips else macs)]
 
 
 @loop_nest

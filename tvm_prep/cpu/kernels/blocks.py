@@ -4,7 +4,7 @@ A panel holds them as `[block, word, column]`, so a vector has one word of each 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
@@ -113,7 +113,7 @@ def block_matmul(task: KernelTask, bits: int, rounds: bool) -> list[LoopNest]:
     rows = int(max(min(most, limits(data.shape[-2])[1]), 1))
     macs = product(task.shape) * task.inputs[0].shape[-1]
     nest = _block_tiles(writer.with_views(views), data, packed, rows, dot)
-    return [replace(nest, macs=macs if isinstance(macs, int) else 0)]
+    return [nest.doing(macs, 1 / 4 if dot else 1)]
 
 
 def _filled(task: KernelTask, data: View, depth: int) -> View:

@@ -8,7 +8,7 @@ packed in the order in which they are read.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -25,7 +25,7 @@ from tvm_prep.cpu.kernels.products import (
     packed_data,
     packed_weights,
 )
-from tvm_prep.cpu.kernels.sliding import Tiling, Window, pad_tiled_axis
+from tvm_prep.cpu.kernels.sliding import Tiling, Window, pad_tiled_axis, share_inside
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.kernels.tiles import Panels, choose_tile, few_rows
 from tvm_prep.cpu.layout import View, dense_view, merge_axes
@@ -62,6 +62,7 @@ def contract(
     """
     groups, array, machine = data.rank - len(windows) - 1, weights.numpy(), task.machine
     macs = product([*writer.output.shape, *weights.shape[groups:-1]])
+    inside = share_inside(windows, data.shape[groups:-1], writer.output.shape[groups:-1])
     levels = array is not None and data.dtype == "uint8"
     how = for_levels(machine, np.asarray(array)) if levels else for_floats(machine, weights)
     if how.element is not None:
@@ -98,7 +99,7 @@ def contract(
     if isinstance(panels.count, int):
         block = math.ceil(panels.count / math.ceil(panels.count / fitting))
     nest = _tiles(writer, data, packed, tiling, how, block, array is not None)
-    return replace(nest, macs=macs if isinstance(macs, int) else 0)
+    return nest.doing(macs, inside * how.multiplies / how.group)
 
 
 @loop_nest

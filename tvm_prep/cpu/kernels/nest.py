@@ -23,6 +23,10 @@ class LoopNest:
     arguments: Mapping[str, object]
     macs: int = 0  # for the profile; 0 where they are few or vary
 
+    def doing(self, macs: Size, share: float = 1) -> "LoopNest":
+        """`share` is the multiplier's time for one of them, beside a float32 multiply-add's."""
+        return dataclasses.replace(self, macs=round(macs * share) if isinstance(macs, int) else 0)
+
     def emit(self, kernel: Kernel) -> None:
         self.writes(kernel, **self.arguments)
 

@@ -17,7 +17,7 @@ from tvm_prep.cpu.kernels.contraction import stored_vectors
 from tvm_prep.cpu.kernels.elementwise import fill
 from tvm_prep.cpu.kernels.nest import LoopNest, loop_nest
 from tvm_prep.cpu.kernels.reduction import SUM, Reducer
-from tvm_prep.cpu.kernels.sliding import Window, tap_range
+from tvm_prep.cpu.kernels.sliding import Window, share_inside, tap_range
 from tvm_prep.cpu.kernels.task import Fused, KernelTask, Writer
 from tvm_prep.cpu.kernels.tiles import Panels
 from tvm_prep.cpu.kernels.vector_math import real
@@ -146,7 +146,8 @@ def slide_along_rows(
     )
     nest = _rows(writer, data, weights, [*windows[:-1], window], _Tile(rows, panels, run), reducer)
     macs = product(writer.output.shape) * terms
-    return replace(nest, macs=macs if isinstance(macs, int) else 0)
+    inside = share_inside(windows[:-1], data.shape[groups:], writer.output.shape[groups:])
+    return nest.doing(macs, inside)
 
 
 def _swapped(view: View, axis: int) -> View:

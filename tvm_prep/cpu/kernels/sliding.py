@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+import numpy as np
 from tvm import tirx
 
 from tvm_prep.cpu.kernels.builder import Kernel, overlapped
@@ -43,6 +44,18 @@ class Window:
 
     def position(self, output: Expr, tap: Expr) -> Expr:
         return output * self.step + tap * self.dilation - self.before
+
+
+def share_inside(
+    windows: Sequence[Window], inputs: Sequence[Size], outputs: Sequence[Size]
+) -> float:
+    """The share of the taps that do not fall on padding, along the axes of fixed size."""
+    share = 1.0
+    for window, length, count in zip(windows, inputs, outputs, strict=False):
+        if window.is_padded and isinstance(length, int) and isinstance(count, int):
+            places = window.position(np.arange(count)[:, None], np.arange(window.size))
+            share *= np.count_nonzero((places >= 0) & (places < length)) / max(places.size, 1)
+    return share
 
 
 @dataclass(frozen=True)

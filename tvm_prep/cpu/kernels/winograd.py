@@ -7,7 +7,6 @@ dimensions, each frame is transformed, and the products also sum over the frames
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
@@ -111,7 +110,7 @@ def convolve_in_tiles(task: KernelTask, windows: Sequence[Window], size: int) ->
     ]
     task.name, macs = "winograd_in_parts", mixing.macs * parts * bands
     nest = repeated(part, parts, [repeated(band, bands, body)])
-    return [replace(nest, macs=macs if isinstance(macs, int) else 0)]
+    return [nest.doing(macs)]
 
 
 def _rows_at_once(task: KernelTask, down: Size, across: Size, tile_bytes: int) -> Size:

@@ -7,7 +7,7 @@ transforms, multiplies and transforms back on the stack.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
@@ -97,7 +97,7 @@ def convolve_in_tiles(task: KernelTask, windows: Sequence[Window]) -> LoopNest:
     task.name, task.winograd = "winograd", True
     nest = _tasks(writer, data, View.constant(panels.pack(weights)), window, shape, panels)
     macs = product(task.shape) * weights[..., 0].size
-    return replace(nest, macs=macs // _SIZE if isinstance(macs, int) else 0)
+    return nest.doing(macs, 1 / _SIZE)
 
 
 @loop_nest
