@@ -189,3 +189,13 @@ def test_the_commands_take_open_sizes(tmp_path, monkeypatch):
     ]:
         done = CliRunner().invoke(app, line.split())
         assert done.exit_code == 0 and expected in done.output, done.output
+
+
+def test_a_zero_in_a_computed_shape_keeps_the_size_when_several_axes_are_empty():
+    model = parse(
+        """g (float16[a,b,c,9] x) => (float16[?,?,?,?] y) <int64[4] order = {0,3,1,2}> {
+            sizes = Shape(x) target = Gather(sizes, order) r = Reshape(x, target) y = Neg(r) }"""
+    )
+    compiled = tvm_prep.compile(model, split="never")
+    for shape in ((0, 0, 0, 9), (2, 1, 3, 9)):
+        assert_right(compiled, model, x=shape)

@@ -58,7 +58,7 @@ def test_the_program_is_written_after_each_step(tmp_path):
     ]
     assert "Sum" in files[0].read_text()
     assert "Sum" not in files[1].read_text()
-    assert "tir_tanh" in files[-3].read_text()
+    assert "fused=tanh" in files[-3].read_text()
     with pytest.raises(tvm_prep.ConfigError, match="`dump`"):
         tvm_prep.prepare(MODEL, dump=files[0])
 

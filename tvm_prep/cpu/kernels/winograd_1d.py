@@ -30,6 +30,8 @@ from tvm_prep.ops.sizes.size import ceil_div, limits, product, static, typical
 _SIZE, _VECTORS = 4, 2
 _STACK_BYTES = 1 << 17
 _MOST_ROW_TILES = 4
+# Below this length, fetching twice the weights takes most of the gain, and precision is still lost.
+_SHORTEST = 96
 # For each transformed vector, on the way in or out.
 _TRANSFORM_CYCLES = 2.5
 _LAST_LEVEL_BYTES_PER_CYCLE = 8
@@ -68,7 +70,7 @@ def pays(task: KernelTask, windows: Sequence[Window]) -> bool:
     shape, length = _Shape.of(task, window), typical(task.shape[2])
     if shape.tiles < 1 or (has_room and limits(task.inputs[0].shape[2])[0] < 1):
         return False
-    if is_whole(weights) or not np.isfinite(weights).all():
+    if length < _SHORTEST or is_whole(weights) or not np.isfinite(weights).all():
         return False
     pairs, each = math.prod(weights.shape[:2]), math.ceil(length / window.dilation / _SIZE)
     tiles = window.dilation * math.ceil(each / shape.rows) * shape.rows

@@ -16,6 +16,7 @@ from tvm_prep.ops.families.common import (
     input_shape,
 )
 from tvm_prep.ops.record import (
+    RECORDS,
     Need,
     Operator,
     OutputShapes,
@@ -65,12 +66,25 @@ def _copying_zero(
         sizes.require(node, dim - 1, "the elements do not fill the shape")
         return dim
     is_whole = all(algebra.bounds(other)[0] >= 0 for other in target)
-    if is_size and is_whole and sizes.follows_from_inputs(dim) and node.outputs[0].uses():
+    if is_size and is_whole and sizes.follows_from_inputs(dim) and _feeds_a_product(node):
         # This refuses more than the node does only where two axes of the inputs are empty at once.
         slack = algebra.if_equal(dim, 0, -shape[axis], 0)
         sizes.require(node, slack, "the elements do not fill the shape")
         return dim
     return algebra.if_equal(dim, 0, shape[axis], dim)
+
+
+def _feeds_a_product(node: ir.Node) -> bool:
+    """Whether heavy work follows, whose kernels need sizes that can be proved equal."""
+    waiting, seen = [node], {node}
+    while waiting:
+        for reader in set(waiting.pop().successors()) - seen:
+            record = RECORDS.get((reader.domain, reader.op_type))
+            if record is None or record.cost is not light or reader.graph is not node.graph:
+                return True
+            seen.add(reader)
+            waiting.append(reader)
+    return False
 
 
 def _is_zero_only_with(dim: Size, own: Size) -> bool:
