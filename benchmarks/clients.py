@@ -21,6 +21,7 @@ PACKAGES = CACHE.parent / "clients"
 REQUIREMENTS = (
     *(OCR_WHEEL, VAD_WHEEL, "opencv-python-headless", "omegaconf", "pyclipper", "shapely"),
     *("colorlog", "six", "tqdm", "PyYAML", "requests", "urllib3", "idna", "charset-normalizer"),
+    "certifi",
 )
 PAGES = [(320 + 97 * i, 900 - 61 * i) for i in range(10)]
 WORDS = "the quick brown fox jumps over a lazy dog while 42 boxes of tea wait in Berlin".split()
@@ -97,7 +98,9 @@ def in_new_process(client: str, ours: bool, cache: Path) -> dict:
 
 def main(cache: Path) -> int | str:
     from benchmarks.page import table, write_section
+    from benchmarks.startup import write_bytecode
 
+    write_bytecode()
     if not PACKAGES.exists():
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", PACKAGES]
         subprocess.run([*pip, *REQUIREMENTS], check=True)

@@ -49,7 +49,7 @@ def check_exported(
 
 def checks(bundles: Path, scratch: Path) -> Iterator[tuple[str, bool]]:
     subprocess.run([sys.executable, "-m", "venv", scratch / "env"], check=True)
-    pip = [scratch / "env/bin/pip", "install", "-q", "--disable-pip-version-check", "--no-deps"]
+    pip = [scratch / "env/bin/pip", "install", "-q", "--no-deps", "--ignore-installed"]
     subprocess.run([*pip, "numpy", build_wheel(scratch)], check=True)
     for name in NAMES:
         inputs = [MODELS[name].make_inputs(shapes, UNSEEN_SEED) for shapes in OPEN_SIZES[name]]

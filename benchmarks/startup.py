@@ -4,6 +4,7 @@ python -m benchmarks.startup [--threads N] [MODEL ...]
 """
 
 import argparse
+import compileall
 import statistics
 import subprocess
 import sys
@@ -22,7 +23,7 @@ NAMES = ("resnet50", "minilm")
 ROUNDS, MAX_RATIO = 7, 0.5
 METHOD = f"""`make bench` times the imports, `load` and one run in a fresh process, beside
 creating an ONNX Runtime session and running it once. Each time is the median of {ROUNDS}, on one
-thread, with the files in the page cache."""
+thread, with the files in the page cache and the package's bytecode written."""
 SCRIPT = """
 import sys, time
 started = time.perf_counter()
@@ -40,6 +41,11 @@ options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = int(threads)
 model = onnxruntime.InferenceSession(path, options)
 """
+
+
+def write_bytecode() -> None:
+    """As pip does on installing. A checkout has none under PYTHONDONTWRITEBYTECODE."""
+    compileall.compile_dir(Path(tvm_prep.__file__).parent, quiet=1)
 
 
 def first_answer(opening: str, path: Path, threads: int, scratch: Path) -> tuple[float, list]:
@@ -70,6 +76,7 @@ def main() -> int | str:
     arguments = parser.parse_args()
     if not (names := [name for name in NAMES if name in (arguments.models or NAMES)]):
         return 0
+    write_bytecode()
     with tempfile.TemporaryDirectory() as folder:
         results = {name: compare(name, arguments.threads, Path(folder)) for name in names}
     columns = ["Model", "Bundle, ms", "ONNX Runtime, ms", "Ratio", "Error"]
